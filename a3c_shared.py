@@ -1,4 +1,4 @@
-"""Advantage actor-critic from pixels: asynchronous (A3C) or synchronous (A2C), with ablations.
+"""Advantage actor-critic from pixels: asynchronous (A3C) or synchronous (A2C).
 
 Each worker process copies one shared model, collects a short rollout from its own environments,
 and applies its gradient directly to the shared model. There is no lock: a gradient may be stale or
@@ -18,93 +18,54 @@ Stable-Baselines3's zoo. Departures: `fast`'s frames and network, torch's RMSpro
 rate that decays.
 
     python a3c_shared.py --preset a2c --env-id BreakoutNoFrameskip-v4
-    python a3c_shared.py --env-id SpaceInvadersNoFrameskip-v4 --run-dir runs/invaders
-    python a3c_shared.py --evaluate runs/invaders --ablate all
+    python a3c_shared.py --env-id SpaceInvadersNoFrameskip-v4
 """
 
 import copy
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection, wait
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from gymnasium.vector.utils import CloudpickleWrapper
+from gymnasium.spaces import flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
     Count,
+    DivergenceError,
+    FlattenPixels,
     Fraction,
+    LearnerPool,
+    Muon,
     NonNegative,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    Run,
     ScreenSize,
     Size,
-    parse_args,
-)
-from common.checkpoint import save_json
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.envs.vector import Episode
-from common.errors import UsageError, require
-from common.evaluation import (
-    Result,
-    evaluate_checkpoint,
-    evaluate_policy,
-    load_agent,
-    open_evaluation_directory,
-)
-from common.layers import FlattenPixels, PixelScaler
-from common.optim import FusedAdam, Muon, set_learning_rate, share_optimizer_state
-from common.processes import (
-    block_stop_signals,
-    describe_exit,
-    initialize_worker,
-    join_workers,
-    report_errors,
-)
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import (
-    configure_runtime,
-    count_available_cores,
+    accelerate_rollout,
+    count_features,
     derive_seed,
-    require_memory,
+    evaluate_checkpoint,
+    parse_args,
+    prepare_run,
     run_command,
-    tune_allocator,
-    use_threads,
+    share_optimizer_state,
 )
-
-WORKER_BYTES = 2**28  # a process with torch loaded
-ACTIVATION_BYTES_PER_PIXEL = 64  # for each channel of an observation
-# The pixels that --ablate masks, by playfield position: y runs down and x right, from 0 to 1.
-REGIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "none": lambda y, x: y < 0,
-    "top": lambda y, x: y < 0.5,
-    "bottom": lambda y, x: y >= 0.5,
-    "left": lambda y, x: x < 0.5,
-    "right": lambda y, x: x >= 0.5,
-    "center_row": lambda y, x: (y >= 0.25) & (y < 0.75),
-    "center_column": lambda y, x: (x >= 0.25) & (x < 0.75),
-    "stripe_row": lambda y, x: (16 * y).floor() % 2 == 1,
-    "stripe_column": lambda y, x: (16 * x).floor() % 2 == 1,
-    "barrier": lambda y, x: (y >= 0.75) & (y < 0.875),
-    "agent": lambda y, x: y >= 0.875,
-}
 
 
 @dataclass
 class Args(PixelArgs):
     algorithm = "a3c_shared"
-    env_hint = "use ppo_control.py for state vectors, and ppo_multimodal.py for anything else"
     network_flags = (*PixelArgs.network_flags, "memory", "hidden_size", "layer_norm")
     network_flags += ("subtract_background",)
     resume_flags = (*PixelArgs.resume_flags, "optimizer", "amsgrad", "synchronous")
-    evaluation_flags = (*PixelArgs.evaluation_flags, "ablate", "first_life")
 
     preset: Literal["fast", "a2c", "paper"] = "fast"  # the defaults shown here are fast's
     env_id: str = "PongNoFrameskip-v4"  # an Atari id, or any Gymnasium id with image observations
@@ -114,8 +75,6 @@ class Args(PixelArgs):
     eval_every: Count | None = 500_000  # steps between evaluations; workers do not pause
     screen_size: ScreenSize = 42  # frames are resized to a square of this side
     greedy: bool = False  # evaluate with the most probable action instead of sampling
-    ablate: str | None = None  # with --evaluate, mask this region of the screen, or each with all
-    first_life: bool = False  # with --ablate, end each episode at the first lost life
     memory: bool = False  # an LSTM instead of the hidden layer; it needs only --frame-stack 1
     hidden_size: Size = 128  # the latent size: units in the hidden layer or the LSTM
     layer_norm: bool = True  # standardise the latent state
@@ -134,13 +93,12 @@ class Args(PixelArgs):
     vf_coef: NonNegative = 0.5  # the weight of the value loss
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
 
-    def get_default_threads(self) -> int:
-        return super().get_default_threads() if self.synchronous else 1
+    def get_defaults(self) -> dict[str, Any]:
+        return {} if self.synchronous else {"num_threads": 1}
 
     def validate_args(self) -> None:
-        self.require_switch(not self.synchronous, "--no-synchronous", "num_workers")
-        self.require_switch(self.optimizer == "adam", "--optimizer adam", "amsgrad")
-        self.require_switch(self.evaluate, "--evaluate", "ablate", "first_life")
+        self.reject_inactive_flags(not self.synchronous, "--no-synchronous", "num_workers")
+        self.reject_inactive_flags(self.optimizer == "adam", "--optimizer adam", "amsgrad")
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -177,28 +135,26 @@ Args.presets = PRESETS
 
 
 class Agent(nn.Module):
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        size, _, channels = envs.obs_shape
         self.greedy = args.greedy
         self.use_bfloat16 = args.precision == "bfloat16"
         self.memory_size = 2 * args.hidden_size if args.memory else 0  # the LSTM's output and cell
         self.memory: Tensor | None = None  # the recurrent state of `act`; None starts a new episode
-        self.pixel_mask: Tensor | None = None  # (H, W, 1) the pixels that `act` sets to 0
-        self.scaler = PixelScaler(envs.obs_shape, args.precision)
+        self.scaler = PixelScaler(envs.single_observation_space.shape, args.precision)
+        channels = self.scaler.output_shape[0]
         layers: list[nn.Module] = []
         for filters in (16, 32, 32, 32):
             layers += [nn.Conv2d(channels, filters, 3, stride=2, padding=1), nn.ELU()]
-            channels, size = filters, (size + 1) // 2
+            channels = filters
+        feature_count = count_features(layers, self.scaler.output_shape)
         self.encoder = nn.Sequential(*layers, FlattenPixels())
         for layer in layers[::2]:
             nn.init.orthogonal_(layer.weight, 2**0.5)  # type: ignore[arg-type]
         self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.core = (nn.LSTMCell if args.memory else nn.Linear)(
-            channels * size**2, args.hidden_size
-        )
+        self.core = (nn.LSTMCell if args.memory else nn.Linear)(feature_count, args.hidden_size)
         self.norm = nn.LayerNorm(args.hidden_size) if args.layer_norm else nn.Identity()
-        self.actor = nn.Linear(args.hidden_size, envs.num_actions)
+        self.actor = nn.Linear(args.hidden_size, flatdim(envs.single_action_space))
         self.critic = nn.Linear(args.hidden_size, 1)
         nn.init.orthogonal_(self.actor.weight, 0.01)
         nn.init.zeros_(self.actor.bias)
@@ -237,8 +193,6 @@ class Agent(nn.Module):
     def act(self, obs: Tensor) -> Tensor:
         if self.memory is None:
             self.memory = torch.zeros(len(obs), self.memory_size, device=obs.device)
-        if self.pixel_mask is not None:
-            obs = obs.masked_fill(self.pixel_mask, 0)
         policy, _, self.memory = self(obs, self.memory)
         return policy.mode if self.greedy else policy.sample()
 
@@ -291,23 +245,23 @@ def compute_gradients(agent: Agent, rollout: Rollout, args: Args) -> dict[str, T
     agent.zero_grad()
     loss.backward()
     norm = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    require(norm.isfinite(), "a gradient became NaN; try a lower --learning-rate")
+    if not norm.isfinite():
+        raise DivergenceError("a gradient became NaN; try a lower --learning-rate")
     return diagnostics
 
 
 class RolloutCollector:
     """One process's environments, with their current observations and memory."""
 
-    def __init__(self, agent: Agent, envs: AgentVectorEnv, seed: int, args: Args) -> None:
+    def __init__(self, agent: Agent, envs: VectorEnv, seed: int, args: Args) -> None:
         self.agent, self.envs, self.args = agent, envs, args
         self.obs = self.to_tensor(envs.reset(seed=seed)[0])
         self.memory = torch.zeros(envs.num_envs, agent.memory_size, device=args.device)
-        self.episodes: list[Episode] = []
+        self.episodes: list[Any] = []  # those that have ended since the last report
 
     def to_tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.args.device)
 
-    @use_threads(1)  # torch's idle threads would spin on the cores that the emulator needs
     @torch.no_grad()
     def collect_rollout(self) -> Rollout:
         args, first_memory = self.args, self.memory
@@ -317,7 +271,8 @@ class RolloutCollector:
         terminated, truncated, was_reset = np.zeros((3, *shape), bool)
         for t in range(args.num_steps):
             policy, values, memory = self.agent(self.obs, self.memory)
-            require(values.isfinite().all(), "the model became NaN; try a lower --learning-rate")
+            if not values.isfinite().all():
+                raise DivergenceError("the model became NaN; try a lower --learning-rate")
             observations.append(self.obs)
             actions.append(policy.sample())
             obs, reward[t], terminated[t], truncated[t], info = self.envs.step(
@@ -346,228 +301,100 @@ class RolloutCollector:
 def apply_gradients(local: nn.Module, shared: nn.Module, optimizer: Optimizer) -> None:
     """The weights are shared but their .grad is not, so each process can assign its own."""
     for local_weight, shared_weight in zip(local.parameters(), shared.parameters(), strict=True):
-        assert local_weight.grad is not None
-        shared_weight.grad, local_weight.grad = local_weight.grad.cpu(), None
+        shared_weight.grad = None if local_weight.grad is None else local_weight.grad.cpu()
     optimizer.step()
 
 
 def run_worker(
-    rank: int,
-    shared: Agent,
-    optimizer: Optimizer,
-    step_counts: Tensor,  # (workers,) shared; each worker writes its own entry, so there is no lock
-    parent: Connection,
-    args: Args,
-    env_factory: CloudpickleWrapper,
+    worker: Any, envs: VectorEnv, shared: Agent, optimizer: Optimizer, args: Args
 ) -> None:
-    initialize_worker()
-    tune_allocator()
-    args = replace(args, seed=derive_seed(args.seed, rank), env_factory=env_factory.fn)
-
-    def should_continue() -> bool:
-        # The parent sends nothing, so the pipe is readable only once the parent has closed it.
-        return int(step_counts.sum()) < args.total_timesteps and not parent.poll()
-
-    with (
-        report_errors(parent),
-        configure_runtime(args) as device,
-        make_envs(args, args.num_envs) as envs,
-    ):
-        local = copy.deepcopy(shared).to(device)
-        collector = RolloutCollector(local, envs, args.seed, args)
-        reported_at = time.monotonic()
-        while should_continue():
-            with torch.no_grad():
-                torch._foreach_copy_(list(local.parameters()), list(shared.parameters()))
-            diagnostics = compute_gradients(local, collector.collect_rollout(), args)
-            remaining = max(0, 1 - int(step_counts.sum()) / args.total_timesteps)
-            learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
-            set_learning_rate(optimizer, learning_rate)
-            apply_gradients(local, shared, optimizer)
-            step_counts[rank] += args.num_steps * args.num_envs
-
-            if collector.episodes or not should_continue() or time.monotonic() > reported_at + 0.5:
-                losses = {name: np.float32(value.item()) for name, value in diagnostics.items()}
-                parent.send((collector.episodes, losses, learning_rate))
-                collector.episodes, reported_at = [], time.monotonic()
+    """The loop of one process. It has its own `envs` and args.seed, and shares the step count."""
+    local = copy.deepcopy(shared).to(args.device)
+    collector = RolloutCollector(local, envs, args.seed, args)
+    while worker.should_continue():
+        with torch.no_grad():
+            for weight, shared_weight in zip(local.parameters(), shared.parameters(), strict=True):
+                weight.copy_(shared_weight)
+        with accelerate_rollout(args.device):
+            rollout = collector.collect_rollout()
+        losses = compute_gradients(local, rollout, args)
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.learning_rate * worker.remaining_fraction
+        apply_gradients(local, shared, optimizer)
+        episodes, collector.episodes = collector.episodes, []
+        step_count = args.num_steps * args.num_envs
+        worker.report_update(step_count, episodes, losses, optimizer.param_groups[0]["lr"])
 
 
-class WorkerPool:
-    """Starts the workers, and logs what they report."""
-
-    def __init__(self, run: Run, optimizer: Optimizer, worker_count: int) -> None:
-        # A fork would deadlock the emulator's threads, and Windows has none.
-        context = torch.multiprocessing.get_context("spawn")
-        self.run = run
-        self.step_counts = torch.zeros(worker_count, dtype=torch.int64).share_memory_()
-        self.step_counts[0] = run.step
-        self.workers: dict[Any, Any] = {}
-        args = replace(run.args, seed=run.seed, env_factory=None)
-        for rank in range(worker_count):
-            pipe, worker_pipe = context.Pipe()
-            inputs = rank, run.agent, optimizer, self.step_counts, worker_pipe, args
-            factory = CloudpickleWrapper(run.args.env_factory)
-            worker = context.Process(None, run_worker, f"worker {rank}", (*inputs, factory))
-            with block_stop_signals(), worker_pipe:
-                worker.start()
-            self.workers[pipe] = worker
-
-    def receive_reports(self, timeout_seconds: float = 0) -> None:
-        run = self.run
-        # Checked before reading, so that the last report of a worker that has exited is not lost.
-        exited = [pipe for pipe, worker in self.workers.items() if not worker.is_alive()]
-        ready: list[Any] = wait(list(self.workers), timeout_seconds)
-        for pipe in ready:
-            with suppress(EOFError, ConnectionError):
-                while pipe.poll():
-                    if isinstance(report := pipe.recv(), Exception):
-                        self.save_and_raise(report)
-                    episodes, losses, learning_rate = report
-                    run.record_steps(int(self.step_counts.sum()) - run.step, episodes)
-                    run.log_losses(losses, learning_rate)
-        for pipe in exited:
-            if self.workers[pipe].exitcode or self.step_counts.sum() < run.args.total_timesteps:
-                cause = describe_exit(self.workers[pipe])
-                self.save_and_raise(UsageError(f"{cause}; --resume continues the run"))
-            del self.workers[pipe]
-
-    def save_and_raise(self, error: Exception) -> None:
-        """Unless it has diverged, the shared model is not affected by a worker's failure."""
-        if "--learning-rate" not in str(error):
-            self.run.save_checkpoint_if_due()
-            self.run.save_checkpoint()
-        raise error
-
-    def close(self) -> None:
-        for pipe in self.workers:
-            pipe.close()
-        join_workers(self.workers.values())
+def train_asynchronously(agent: Agent, optimizer: Optimizer, run: Run, args: Args) -> None:
+    with LearnerPool(run, args.num_workers, run_worker, agent, optimizer) as pool:
+        # The workers exit at --total-timesteps, after reporting their last episodes.
+        while pool.workers and not run.should_stop():
+            pool.receive_reports(timeout_seconds=0.2)  # logs their episodes and losses
+            run.save_checkpoint_if_due()
+            if run.should_continue():
+                run.evaluate_if_due(poll_workers=pool.receive_reports)
 
 
-def make_a3c_optimizer(agent: Agent, args: Args) -> Optimizer:
-    if args.optimizer == "muon":
-        hidden = [*agent.encoder.parameters(), *agent.core.parameters()]
-        return Muon(agent, hidden, args.learning_rate)
+def train_synchronously(
+    agent: Agent, envs: VectorEnv, optimizer: Optimizer, run: Run, args: Args
+) -> None:
+    collector = RolloutCollector(agent, envs, derive_seed(run.seed, 0), args)
+    while run.should_continue():
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+        with accelerate_rollout(args.device):
+            rollout = collector.collect_rollout()
+        episodes, collector.episodes = collector.episodes, []
+        run.record_steps(args.num_steps * args.num_envs, episodes)
+        losses = compute_gradients(agent, rollout, args)
+        optimizer.step()
+        run.log_losses(losses, optimizer.param_groups[0]["lr"])
+        run.save_checkpoint_if_due()
+        run.evaluate_if_due()
+
+
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    weights, learning_rate = agent.parameters(), args.learning_rate
     if args.optimizer == "adam":
-        return FusedAdam(agent.parameters(), args.learning_rate, amsgrad=args.amsgrad)
-    learning_rate = torch.tensor(args.learning_rate)
-    return torch.optim.RMSprop(agent.parameters(), learning_rate, eps=1e-5, foreach=True)
+        return torch.optim.Adam(weights, learning_rate, amsgrad=args.amsgrad, fused=True)
+    if args.optimizer == "rmsprop":
+        return torch.optim.RMSprop(weights, learning_rate, eps=1e-5, foreach=True)
+    return Muon(weights, [*agent.encoder.parameters(), *agent.core.parameters()], learning_rate)
 
 
-def make_shared_optimizer(shared: Agent, args: Args) -> Optimizer:
-    """Its statistics are shared between the workers: Mnih et al., section 7."""
-    optimizer = make_a3c_optimizer(shared, args)
-    share_optimizer_state(optimizer)
-    return optimizer
-
-
-def collect_random_frames(run: Run) -> Tensor:
-    envs = run.envs
+def collect_random_frames(envs: VectorEnv, run: Run) -> Tensor:
     frames = [envs.reset(seed=run.seed)[0]]
     for _ in range(64):
-        obs, _, _, _, info = envs.step(np.random.randint(envs.num_actions, size=envs.num_envs))
+        action = np.random.randint(flatdim(envs.single_action_space), size=envs.num_envs)
+        obs, _, _, _, info = envs.step(action)
         run.record_steps(envs.num_envs, info["episodes"])
         frames.append(obs)
     return torch.as_tensor(np.concatenate(frames))
 
 
-def make_region_mask(region: str, size: int, is_invaders: bool) -> Tensor:
-    """(size, size). The playfield is the screen or, in SpaceInvaders, its rows 35 to 195."""
-    top, bottom = (35, 195) if is_invaders else (0, 210)
-    y = (torch.arange(210)[:, None] + 0.5 - top) / (bottom - top)
-    x = (torch.arange(160)[None, :] + 0.5) / 160
-    screen = (REGIONS[region](y, x) & (y >= 0) & (y < 1)).expand(210, 160)
-    coverage = cv2.resize(screen.float().numpy(), (size, size), interpolation=cv2.INTER_AREA)
-    # The last two regions hide objects, so they include partly covered pixels.
-    return torch.as_tensor(coverage > (0.01 if region in ("barrier", "agent") else 0.5))
-
-
-def evaluate_ablations(args: Args) -> Result:
-    """Evaluates the same seeds with each region masked, and prints a table."""
-    is_invaders, choice = "SpaceInvaders" in args.env_id, args.ablate or "none"
-    known = list(REGIONS) if is_invaders else list(REGIONS)[:-2]
-    require(
-        choice in [*known, "all"], f"for {args.env_id}, --ablate is one of: all {' '.join(known)}"
-    )
-    agent, _ = load_agent(args, Agent)
-    results: dict[str, Any] = {}
-    content = dict(
-        checkpoint=args.evaluate, greedy=args.greedy, first_life=args.first_life, regions=results
-    )
-    with open_evaluation_directory(args) as directory:
-        print("| Blanked | Score | Clipped score |\n|---|---|---|")
-        for region in known if choice == "all" else [choice]:
-            mask = make_region_mask(region, args.screen_size, is_invaders)
-            agent.pixel_mask = mask[..., None].to(args.device)
-            video_path = directory / f"{region}.webm"
-            results[region] = evaluate_policy(agent, args, video_path, first_life=args.first_life)
-            scores = results[region]["returns"], results[region]["clipped_returns"]
-            cells = [f"{np.mean(x):.1f} +/- {np.std(x):.1f}" for x in scores]
-            print(f"| {region} | {' | '.join(cells)} |", flush=True)
-            save_json(content, directory / "ablation.json")
-        print(f"saved in {directory}")
-    agent.pixel_mask = None
-    return Result(agent, directory, content)
-
-
-def train_synchronously(args: Args, on_evaluation: EvaluationHook | None) -> Result:
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent = Agent(envs, args).to(device)
-        optimizer = make_a3c_optimizer(agent, args)
+def train(
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
+) -> Result:
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent = Agent(envs, args).to(args.device if args.synchronous else "cpu")
+        optimizer = make_optimizer(agent, args)
+        if not args.synchronous:  # the optimiser's statistics too: Mnih et al., section 7
+            agent.share_memory()
+            share_optimizer_state(optimizer)
 
         with Run(args, envs, agent, on_evaluation, optimizer=optimizer) as run:
-            if args.subtract_background and run.step == 0 and run.is_new_env:
-                agent.scaler.fit_background(collect_random_frames(run), args.frame_stack)
-            collector = RolloutCollector(agent, envs, derive_seed(run.seed, 0), args)
-            while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
-                rollout = collector.collect_rollout()
-                run.record_steps(args.num_steps * args.num_envs, collector.episodes)
-                collector.episodes = []
-                diagnostics = compute_gradients(agent, rollout, args)
-                optimizer.step()
-                run.log_losses(diagnostics, learning_rate)
-                run.save_checkpoint_if_due()
-                run.evaluate_if_due()
+            if args.subtract_background and run.is_new_env:
+                agent.scaler.fit_background(collect_random_frames(envs, run), args.frame_stack)
+            if args.synchronous:
+                train_synchronously(agent, envs, optimizer, run, args)
+            else:
+                envs.close()  # the workers open their own
+                train_asynchronously(agent, optimizer, run, args)
     return run.evaluate_and_summarize()
-
-
-def train_asynchronously(args: Args, on_evaluation: EvaluationHook | None) -> Result:
-    worker_count = args.num_workers or min(count_available_cores(), 8)
-    rollout_bytes = args.num_steps * args.num_envs * ACTIVATION_BYTES_PER_PIXEL * args.obs_bytes
-    require_memory(worker_count, WORKER_BYTES + rollout_bytes, "--num-workers")
-    with configure_runtime(args):
-        with make_envs(args, 1) as envs:  # only for its spaces; the workers have their own
-            shared = Agent(envs, args).share_memory()
-        envs.description += f", {worker_count} workers"
-        optimizer = make_shared_optimizer(shared, args)
-
-        with Run(args, envs, shared, on_evaluation, optimizer=optimizer) as run:
-            if args.subtract_background and run.step == 0 and run.is_new_env:
-                with make_envs(args, args.num_envs) as run.envs:
-                    shared.scaler.fit_background(collect_random_frames(run), args.frame_stack)
-            with closing(WorkerPool(run, optimizer, worker_count)) as pool:
-                # The workers exit at --total-timesteps, after reporting their last episodes.
-                while pool.workers and not run.should_stop():
-                    pool.receive_reports(timeout_seconds=0.2)
-                    run.save_checkpoint_if_due()
-                    if run.should_continue():
-                        run.evaluate_if_due(poll_workers=pool.receive_reports)
-    return run.evaluate_and_summarize()
-
-
-def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
-) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.ablate or args.first_life:
-        return evaluate_ablations(args)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    step_bytes = args.num_envs * ACTIVATION_BYTES_PER_PIXEL * args.obs_bytes
-    require_memory(args.num_steps, step_bytes, "--num-steps")
-    return (train_synchronously if args.synchronous else train_asynchronously)(args, on_evaluation)
 
 
 def main(args: Args) -> Result:

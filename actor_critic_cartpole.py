@@ -10,38 +10,50 @@ next n rewards plus the critic's estimate of the rest, and n distinguishes the c
 
 Sutton and Barto (2018), "Reinforcement Learning: An Introduction", sections 13.4 and 13.5, with
 the n-step update and entropy bonus of Mnih et al. (2016), arxiv.org/abs/1602.01783. Departures:
-the optimiser is Adam, observations and returns are standardised, and the loss is an undiscounted
+the optimiser is Adam, observations and rewards are rescaled, and the loss is an undiscounted
 mean over the rollout.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.optim import Optimizer
 
-from common.args import Count, Fraction, NonNegative, Positive, RunArgs, Size, parse_args
-from common.checkpoint import rename_keys
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.layers import Normalizer
-from common.optim import FusedAdam, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command
+from common import (
+    Count,
+    Fraction,
+    NonNegative,
+    Normalizer,
+    Positive,
+    Result,
+    RewardScaler,
+    Run,
+    RunArgs,
+    Size,
+    evaluate_checkpoint,
+    parse_args,
+    prepare_run,
+    require_actions,
+    run_command,
+)
 
 
 @dataclass
 class Args(RunArgs):
-    algorithm = "actor_critic_cartpole"
-    env_hint = "use ppo_control.py for vectors, else ppo_atari.py or ppo_multimodal.py"
-    network_flags = ("hidden_size",)
+    """Each field is a flag. Its type, such as Count or Fraction, is a number with a valid range."""
+
+    algorithm = "actor_critic_cartpole"  # marks this script's checkpoints
+    network_flags = ("hidden_size",)  # a saved run cannot change these
 
     env_id: str = "CartPole-v1"  # a Gymnasium id with discrete actions, module:Name or file.py:Name
     total_timesteps: Count = 200_000  # agent steps, summed over all environments
+    device: str = "cpu"  # networks this small are slower on a GPU
     greedy: bool = False  # evaluate with the most probable action instead of sampling
     hidden_size: Size = 64  # units in each hidden layer
     num_envs: Size = 8  # parallel environments
@@ -50,13 +62,6 @@ class Args(RunArgs):
     anneal_lr: bool = True  # decay the learning rate linearly to 0
     gamma: Fraction = 0.995  # the discount factor
     ent_coef: NonNegative = 0.01  # the weight of the entropy bonus
-
-    def is_faster_on_cpu(self) -> bool:
-        return self.hidden_size <= 256
-
-    @staticmethod
-    def migrate_format_1(checkpoint: dict) -> None:
-        rename_keys(checkpoint, {"obs_stats": "normalizer", "return_stats": "return_normalizer"})
 
 
 def make_mlp(normalizer: Normalizer, hidden_size: int, output_size: int) -> nn.Sequential:
@@ -71,24 +76,24 @@ def make_mlp(normalizer: Normalizer, hidden_size: int, output_size: int) -> nn.S
 
 
 class Agent(nn.Module):
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        actions = envs.single_action_space
-        require(isinstance(actions, Discrete), "these actions are not Discrete; use ppo_control.py")
+        require_actions(envs.single_action_space, Discrete)
         self.greedy = args.greedy
-        # Running means and variances, so that the environment's units do not matter.
-        self.normalizer = Normalizer(*envs.obs_shape)
-        self.return_normalizer = Normalizer()
-        self.actor = make_mlp(self.normalizer, args.hidden_size, envs.num_actions)
+        # Subtracts a running mean and divides by a standard deviation, so units do not matter.
+        self.normalizer = Normalizer(flatdim(envs.single_observation_space))
+        self.actor = make_mlp(self.normalizer, args.hidden_size, flatdim(envs.single_action_space))
         self.critic = make_mlp(self.normalizer, args.hidden_size, 1)
 
+    def get_policy(self, obs: Tensor) -> Categorical:
+        return Categorical(logits=self.actor(obs))
+
     def get_value(self, obs: Tensor) -> Tensor:
-        standardized_value = self.critic(obs).squeeze(-1)
-        return self.return_normalizer.mean + self.return_normalizer.std * standardized_value
+        return self.critic(obs).squeeze(-1)
 
     def act(self, obs: Tensor) -> Tensor:
-        policy = Categorical(logits=self.actor(obs))
-        return policy.mode if self.greedy and not self.training else policy.sample()
+        """For evaluation."""
+        return self.get_policy(obs).mode if self.greedy else self.get_policy(obs).sample()
 
 
 def compute_n_step_returns(
@@ -108,34 +113,41 @@ def compute_n_step_returns(
     return returns
 
 
-def collect_rollout(agent: Agent, obs: np.ndarray, run: Run, args: Args) -> tuple[list, np.ndarray]:
-    """Returns one (T, N, ...) tensor per field of a transition, and the next observation."""
+def collect_rollout(
+    agent: Agent, envs: VectorEnv, obs: np.ndarray, run: Run, args: Args
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Returns one (T steps, N envs, ...) array per field of a transition, and the next obs."""
     transitions = []
     for _ in range(args.num_steps):
         with torch.inference_mode():
-            action = agent.act(torch.as_tensor(obs, device=args.device)).cpu().numpy()
-        next_obs, reward, terminated, truncated, info = run.envs.step(action)
+            policy = agent.get_policy(torch.as_tensor(obs, device=args.device))
+            action = policy.sample().cpu().numpy()
+        next_obs, reward, terminated, truncated, info = envs.step(action)
         # Where an episode ended, final_obs is its last observation, and next_obs starts a new one.
         transitions.append((obs, action, reward, info["final_obs"], terminated, truncated))
         obs = next_obs
-        run.record_steps(args.num_envs, info["episodes"])
+        run.record_steps(args.num_envs, info["episodes"])  # logs the episodes that have ended
         if (terminated | truncated).all():  # so a single environment updates once per episode
             break
-    fields = zip(*transitions, strict=True)
-    return [torch.as_tensor(np.array(x), device=args.device) for x in fields], obs
+    return [np.array(field) for field in zip(*transitions, strict=True)], obs
 
 
 def update_agent(
-    agent: Agent, optimizer: Optimizer, rollout: list, args: Args
+    agent: Agent, optimizer: Optimizer, reward_scaler: RewardScaler, rollout: list, args: Args
 ) -> dict[str, Tensor]:
     obs, action, reward, next_obs, terminated, truncated = rollout
+    # Divides by a running standard deviation of the returns, so that values are of order 1.
+    reward = reward_scaler.normalize_reward(reward, terminated | truncated)
+    obs, action, reward, next_obs, terminated, truncated = (
+        torch.as_tensor(array, device=args.device)
+        for array in (obs, action, reward, next_obs, terminated, truncated)
+    )
     with torch.no_grad():
         next_value = agent.get_value(next_obs)
     returns = compute_n_step_returns(reward, next_value, terminated, truncated, args.gamma)
-    agent.return_normalizer.update_statistics(returns.flatten())
 
-    policy = Categorical(logits=agent.actor(obs))
-    advantage = (returns - agent.get_value(obs)) / agent.return_normalizer.std
+    policy = agent.get_policy(obs)
+    advantage = returns - agent.get_value(obs)
     # The policy gradient. The advantage is detached so that this loss does not train the critic.
     policy_loss = -(policy.log_prob(action) * advantage.detach()).mean()
     value_loss = advantage.square().mean()
@@ -149,31 +161,35 @@ def update_agent(
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        step_bytes = 48 * envs.obs_shape[0] + 32 * args.hidden_size
-        require_memory(args.num_steps, args.num_envs * step_bytes, "--num-steps")
-        agent = Agent(envs, args).to(device)
-        optimizer = FusedAdam(agent.parameters(), args.learning_rate)
+    """`env_factory` replaces --env-id, and `on_evaluation` receives each periodic evaluation."""
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent = Agent(envs, args).to(args.device)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma)
 
-        with Run(args, envs, agent, on_evaluation, optimizer=optimizer) as run:
+        # Owns the run directory, and saves the agent and each keyword argument in its checkpoints.
+        with Run(
+            args, envs, agent, on_evaluation, optimizer=optimizer, reward_scaler=reward_scaler
+        ) as run:
             obs, _ = envs.reset(seed=run.seed)
-            while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
-                rollout, obs = collect_rollout(agent, obs, run, args)
-                run.log_losses(update_agent(agent, optimizer, rollout, args), learning_rate)
+            while run.should_continue():  # until --total-timesteps, --target-return or Ctrl-C
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+                rollout, obs = collect_rollout(agent, envs, obs, run, args)
+                losses = update_agent(agent, optimizer, reward_scaler, rollout, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
     return run.evaluate_and_summarize()
 
 
 def main(args: Args) -> Result:
-    return run_command(train, args)
+    return run_command(train, args)  # calls train(args), and prints a usage error as one line
 
 
 if __name__ == "__main__":

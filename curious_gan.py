@@ -3,11 +3,11 @@
 An encoder and an LSTM map the frames so far to a state. From that state, the action and noise, a
 generator samples the next frame's features, and a discriminator learns to tell samples from real
 features. The residual is the real features minus the generator's mean, in the discriminator's last
-hidden layer. Some views, such as a wall at close range, keep a large residual for ever and would
-trap the agent. So the intrinsic reward is for a residual that is larger than the last few
-(adaptation) and unlike the last few hundred (habituation). Random images (--noisy-tv) would still
-trap it, so an action whose generated frames are unrelated to each other gets the lowest reward (the
-noise filter). --curiosity selects the reward:
+hidden layer. Some views, such as a wall at close range, have an irreducible residual, so their
+reward would never decay. The intrinsic reward is therefore for a residual that is larger than the
+last few (adaptation) and unlike the last few hundred (habituation). Random images (--noisy-tv) pass
+both tests, so an action whose generated frames are unrelated to each other gets the lowest reward
+(the noise filter). --curiosity selects the reward:
 
     gan                the residual, with the noise filter, adaptation and habituation
     filtered-error     the same in the encoder's features: `gan` without the discriminator
@@ -23,7 +23,8 @@ Pathak et al. (2017), arxiv.org/abs/1705.05363, has the maze and its spawns, and
 (2018), arxiv.org/abs/1808.04355, the random features and the TV. Habituation is the bonus of Henaff
 et al. (2022), "Exploration via Elliptical Episodic Bonuses", under a square factor and on
 residuals, not states. It decays instead of being reset with each episode, which would reward
-termination. RND is from Burda et al. (2019), arxiv.org/abs/1810.12894, without its second critic.
+termination. RND is from Burda et al. (2019), arxiv.org/abs/1810.12894. Here it has one critic,
+episodic returns, 128 features, and no running normalisation of each pixel.
 
 Departures from the original design, which is DDPG on one-hot actions with the reward `original`:
 - The learner is ppo_atari.py's `fast` PPO, with its own network, no memory, and colour frames.
@@ -37,47 +38,51 @@ Departures from the original design, which is DDPG on one-hot actions with the r
     python curious_gan.py --spawn very-sparse --extrinsic-coef 0 --noisy-tv
 """
 
-import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
     Count,
+    FlattenPixels,
     Fraction,
+    Muon,
     Natural,
     NonNegative,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    Run,
+    Scope,
     ScreenSize,
     Size,
     StackSize,
+    accelerate_rollout,
+    compile_if_enabled,
+    count_features,
+    evaluate_checkpoint,
+    init_orthogonal,
+    make_visit_map,
     parse_args,
+    prepare_run,
+    require,
     require_even_minibatches,
+    run_command,
 )
-from common.checkpoint import load_checkpoint, rename_keys
-from common.env_ids import DOOM_ID
-from common.envs import AgentVectorEnv, EnvFactory, make_envs, select_backend
-from common.envs.doom_map import VisitMap
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction
-from common.layers import FlattenPixels, PixelScaler, init_orthogonal, require_screen_size
-from common.optim import FusedAdam, Muon, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command, use_threads
 
-SPAWNS = {"sparse": [240, -176, 0], "very-sparse": [544, -672, 180]}  # x, y and heading
-THREE_BUTTONS = ["TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD"]
 CONVOLUTIONS = [(16, 4, 2), (32, 4, 2), (32, 3, 2)]  # filters, kernel and stride
 FEATURE_SIZE = 128  # of a frame, and of a residual
 MEMORY_SIZE = 128  # units in the LSTM
@@ -94,11 +99,8 @@ NOISE_THRESHOLD = 1.1  # see find_noise_steps
 @dataclass
 class Args(PixelArgs):
     algorithm = "curious_gan"
-    env_hint = "use ppo_control.py for state vectors, and ppo_multimodal.py for anything else"
     resume_flags = (*PixelArgs.resume_flags, "spawn", "curiosity")
     network_flags = (*PixelArgs.network_flags, "noisy_tv")
-    env_flags = (*PixelArgs.env_flags, "spawn")
-    evaluation_flags = (*PixelArgs.evaluation_flags, "spawn")
 
     env_id: str = "VizdoomMyWayHome-v1"  # or any other id that ppo_atari.py takes
     total_timesteps: Count = 1_000_000  # agent steps, summed over all environments
@@ -106,7 +108,10 @@ class Args(PixelArgs):
     frame_stack: StackSize = 2  # frames per observation
     grayscale: bool = False  # convert to one channel; the maze's rooms differ in colour
     greedy: bool = False  # evaluate with the most probable action instead of sampling
-    spawn: Literal["dense", "sparse", "very-sparse"] = "dense"  # in MyWayHome; dense is anywhere
+    # where episodes start in MyWayHome; dense is anywhere
+    spawn: Annotated[Literal["dense", "sparse", "very-sparse"], Scope.ENV | Scope.EVALUATION] = (
+        "dense"
+    )
     noisy_tv: bool = False  # in Doom or examples/grid_rooms.py, an action shows a random image
     curiosity: IntrinsicReward = "gan"  # the intrinsic reward; see the docstring
     habituation_steps: Count = 512  # the time constant of habituation's decay
@@ -128,45 +133,32 @@ class Args(PixelArgs):
     ent_coef: NonNegative = 0.03  # the weight of the entropy bonus
     vf_coef: NonNegative = 1.0  # the weight of the squared value error; CleanRL's is halved
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
-    def get_env_kwargs(self) -> dict[str, Any]:
-        """MyWayHome as in the curiosity papers: three buttons, and the spawn that --spawn names."""
-        kwargs = super().get_env_kwargs() | ({"noisy_tv": True} if self.noisy_tv else {})
-        if "MyWayHome" not in self.env_id or self.env_factory:
-            return kwargs
-        return {"available_buttons": THREE_BUTTONS} | kwargs | {"spawn": SPAWNS.get(self.spawn)}
+    def get_env_config(self) -> Any:
+        config, kwargs = super().get_env_config(), {"noisy_tv": True} if self.noisy_tv else {}
+        is_maze = "MyWayHome" in self.env_id and not self.env_factory
+        spawn = {"spawn": self.spawn} if is_maze else {}
+        return replace(config, env_kwargs=config.env_kwargs | kwargs | spawn)
 
     def validate_args(self) -> None:
-        kind, spawn = self.curiosity, super().get_env_kwargs().get("spawn")
+        kind, is_maze = self.curiosity, "MyWayHome" in self.env_id
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
         require(kind != "none" or self.extrinsic_coef, "there is no reward; raise --extrinsic-coef")
-        if is_maze := "MyWayHome" in self.env_id:
-            is_consistent = spawn in (None, SPAWNS.get(self.spawn)) or "env_kwargs" in self.implicit
-            require(is_consistent, "in MyWayHome, choose the spawn with --spawn")
-        can_have_tv = select_backend(self) in ("doom", "registry")
-        self.require_switch(can_have_tv, "Doom or examples/grid_rooms.py", "noisy_tv")
-        self.require_switch(is_maze, "--env-id VizdoomMyWayHome-v1", "spawn")
-        self.require_switch(
+        has_spawn = "spawn" in super().get_env_config().env_kwargs
+        require(not (is_maze and has_spawn), "in MyWayHome, choose the spawn with --spawn")
+        self.reject_inactive_flags(is_maze, "--env-id VizdoomMyWayHome-v1", "spawn")
+        self.reject_inactive_flags(
             kind != "none", "a --curiosity", "intrinsic_coef", "model_learning_rate"
         )
-        self.require_switch(kind in ADVERSARIAL, "--curiosity gan or original", "adversarial_coef")
+        self.reject_inactive_flags(
+            kind in ADVERSARIAL, "--curiosity gan or original", "adversarial_coef"
+        )
         names = "habituation_steps", "adaptation_steps"
-        self.require_switch(kind in HABITUATED, "a habituated --curiosity, such as gan", *names)
-        self.require_switch(self.extrinsic_coef, "--extrinsic-coef", "negative_rewards")
-
-    @staticmethod
-    def migrate_format_1(checkpoint: dict) -> None:
-        checkpoint["args"].setdefault("adaptation_steps", 0)
-        renames = dict(verdict="discriminator_head", whiten="whitener", seen="covariance")
-        rename_keys(checkpoint.get("parts", {}), renames | {"pixels": "scaler"})
-
-    @staticmethod
-    def migrate_format_2(checkpoint: dict) -> None:
-        """Zero weights on the noise input give the deterministic generator that was saved."""
-        if "parts" in checkpoint:
-            num_actions = len(checkpoint["agent"]["actor.bias"])
-            checkpoint["parts"]["model"]["noise_weights"] = torch.zeros(num_actions, HIDDEN_SIZE)
+        self.reject_inactive_flags(
+            kind in HABITUATED, "a habituated --curiosity, such as gan", *names
+        )
+        self.reject_inactive_flags(self.extrinsic_coef, "--extrinsic-coef", "negative_rewards")
 
 
 def make_convolutions(channels: int, last_filters: int) -> list[nn.Module]:
@@ -180,20 +172,19 @@ def make_convolutions(channels: int, last_filters: int) -> list[nn.Module]:
 class Agent(nn.Module):
     """An actor and a critic on one shared encoder."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        size, _, channels = envs.obs_shape
-        require_screen_size(size, CONVOLUTIONS)
         self.greedy = args.greedy
         self.use_bfloat16 = args.precision == "bfloat16"
-        self.scaler = PixelScaler(envs.obs_shape, args.precision)
-        self.encoder = nn.Sequential(*make_convolutions(channels, 32), FlattenPixels())
-        width = self.encoder(torch.zeros(1, channels, size, size)).numel()
+        self.scaler = PixelScaler(envs.single_observation_space.shape, args.precision)
+        convolutions = make_convolutions(self.scaler.output_shape[0], 32)
+        width = count_features(convolutions, self.scaler.output_shape)
+        self.encoder = nn.Sequential(*convolutions, FlattenPixels())
         self.encoder.extend(
             [init_orthogonal(nn.Linear(width, 128)), nn.LayerNorm(128), nn.ReLU(True)]
         )
         self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.actor = init_orthogonal(nn.Linear(128, envs.num_actions), gain=0.01)
+        self.actor = init_orthogonal(nn.Linear(128, flatdim(envs.single_action_space)), gain=0.01)
         self.critic = init_orthogonal(nn.Linear(128, 1), gain=0.1)
 
     def forward(self, obs: Tensor) -> tuple[Categorical, Tensor]:
@@ -203,7 +194,7 @@ class Agent(nn.Module):
         features = features.float()
         return Categorical(logits=self.actor(features)), self.critic(features).squeeze(1)
 
-    @torch.no_grad()
+    @compile_if_enabled
     def sample_action(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         policy, value = self(obs)
         action = policy.sample()
@@ -243,11 +234,13 @@ class Whitener(nn.Module):
 class WorldModel(nn.Module):
     """Generator and discriminator both get the context: the LSTM's state, features and action."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    loads_with_init_from = True  # on the same environment
+
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        size, _, stacked = envs.obs_shape
-        self.channels, self.num_actions = stacked // args.frame_stack, envs.num_actions
-        self.scaler = PixelScaler((size, size, self.channels), "float32")
+        self.channels = 1 if args.grayscale else 3
+        self.num_actions = flatdim(envs.single_action_space)
+        self.scaler = PixelScaler((args.screen_size, args.screen_size, self.channels), "float32")
         pool = nn.AdaptiveAvgPool2d(1), nn.Flatten()
         self.encoder = nn.Sequential(*make_convolutions(self.channels, FEATURE_SIZE), *pool)
         self.encoder.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -324,8 +317,8 @@ class Prediction(NamedTuple):
     """In the discriminator's last hidden layer or, without one, in the encoder's features."""
 
     residual: Tensor  # (T, N, F) the real next frame minus the generator's mean
-    within: Tensor  # (T, N) the squared distance between two generated frames
-    between: Tensor  # (T, N) the squared distance from those to an unrelated real frame
+    sample_distance: Tensor  # (T, N) the squared distance between two generated frames
+    unrelated_distance: Tensor  # (T, N) the squared distance from those to an unrelated real frame
 
 
 def compute_model_losses(
@@ -356,9 +349,11 @@ def compute_model_losses(
     residual = real_hidden - mean_hidden
     if args.curiosity == "original":
         residual = 1 - mean_logit.sigmoid()[..., None]
-    within = (fake_hidden[0] - fake_hidden[1]).square().sum(-1)
-    between = (fake_hidden - unrelated_hidden).square().sum(-1).mean(0)
-    return Prediction(residual.detach(), within.detach(), between.detach()), losses
+    sample_distance = (fake_hidden[0] - fake_hidden[1]).square().sum(-1)
+    unrelated_distance = (fake_hidden - unrelated_hidden).square().sum(-1).mean(0)
+    return Prediction(
+        *(x.detach() for x in (residual, sample_distance, unrelated_distance))
+    ), losses
 
 
 def find_noise_steps(prediction: Prediction, action: Tensor, num_actions: int) -> Tensor:
@@ -369,8 +364,8 @@ def find_noise_steps(prediction: Prediction, action: Tensor, num_actions: int) -
     It is pooled over the rollout, since per step it would also select rare views.
     """
     one_hot = F.one_hot(action.flatten(), num_actions).float()
-    within, between = prediction.within.flatten() @ one_hot, prediction.between.flatten() @ one_hot
-    is_noise = (within > NOISE_THRESHOLD * between)[action]
+    sample_distance, unrelated_distance = (x.flatten() @ one_hot for x in prediction[1:])
+    is_noise = (sample_distance > NOISE_THRESHOLD * unrelated_distance)[action]
     # The frame before the rollout's first step is not known to be noise.
     return is_noise | F.pad(is_noise[:-1], (0, 0, 1, 0))
 
@@ -454,7 +449,8 @@ class Curiosity:
         discriminator = [*model.discriminator.parameters(), *model.discriminator_head.parameters()]
         noise = [model.noise_weights]
         self.weights = {"generator": generator + noise, "discriminator": discriminator}
-        self.optimizer = FusedAdam(generator + discriminator + noise, args.model_learning_rate)
+        weights = generator + discriminator + noise
+        self.optimizer = torch.optim.Adam(weights, args.model_learning_rate, fused=True)
         self.memory = torch.zeros(args.num_envs, 2 * MEMORY_SIZE, device=args.device)
         self.adaptation = Adaptation(args.adaptation_steps)
         self.habituation = Habituation(args).to(args.device)
@@ -470,12 +466,12 @@ class Curiosity:
         means = {name: compute_masked_mean(loss, is_valid) for name, loss in losses.items()}
         self.optimizer.zero_grad()
         for name, weights in self.weights.items():
-            if name in means:  # each network's loss updates only its own weights
+            weights = [weight for weight in weights if weight.requires_grad]
+            if name in means and weights:  # each network's loss updates only its own weights
                 means[name].backward(inputs=weights, retain_graph=True)
         self.optimizer.step()
-        residual, within, between = prediction
-        masked = Prediction(residual * is_valid[..., None], within * is_valid, between * is_valid)
-        return masked, means
+        residual, *distances = prediction
+        return Prediction(residual * is_valid[..., None], *(x * is_valid for x in distances)), means
 
     def compute_bonus(
         self, obs: Tensor, action: Tensor, was_reset: Tensor
@@ -503,20 +499,24 @@ class Curiosity:
 class RandomDistillation(nn.Module):
     """RND: the reward is the error of a network that learns to imitate a frozen, random one."""
 
+    loads_with_init_from = True
+
     def __init__(self, model: WorldModel, args: Args) -> None:
         super().__init__()
         self.args, self.scale_frames = args, model.scale_frames
 
         def make_network(*head: nn.Module) -> Any:
-            layers = nn.Sequential(*make_convolutions(model.channels, 32), FlattenPixels())
-            width = layers(torch.zeros(1, model.channels, *[args.screen_size] * 2)).numel()
-            layers.extend([init_orthogonal(nn.Linear(width, FEATURE_SIZE)), *head])
+            convolutions = make_convolutions(model.channels, 32)
+            width = count_features(convolutions, model.scaler.output_shape)
+            linear = init_orthogonal(nn.Linear(width, FEATURE_SIZE))
+            layers = nn.Sequential(*convolutions, FlattenPixels(), linear, *head)
             return layers.to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         self.target = make_network().requires_grad_(False)
         head = init_orthogonal(nn.Linear(FEATURE_SIZE, FEATURE_SIZE))
         self.predictor = make_network(nn.ReLU(), head)
-        self.optimizer = FusedAdam(self.predictor.parameters(), args.model_learning_rate)
+        weights = self.predictor.parameters()
+        self.optimizer = torch.optim.Adam(weights, args.model_learning_rate, fused=True)
 
     def compute_bonus(
         self, obs: Tensor, action: Tensor, was_reset: Tensor
@@ -587,6 +587,7 @@ def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor
     return -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
 
 
+@compile_if_enabled
 def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Losses]:
     """Their equation 9, negated, and its diagnostics."""
     policy, value = agent(batch.obs)
@@ -600,47 +601,43 @@ def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Lo
     entropy = policy.entropy().mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "policy_loss": policy_loss.detach(),
+        "value_loss": value_loss.detach(),
+        "entropy": entropy.detach(),
+        "approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
         "explained_variance": 1 - batch.advantage.var() / (target.var() + 1e-8),
     }
 
 
-def take_gradient_step(agent: Agent, optimizer: Optimizer, args: Args, *batch: Tensor) -> Losses:
-    loss, diagnostics = compute_ppo_loss(agent, Batch(*batch), args)
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    optimizer.step()
-    return {name: value.detach() for name, value in diagnostics.items()}
-
-
-@use_threads(1)  # torch's idle threads would spin on the cores that the emulator needs
+@torch.no_grad()
 def collect_rollout(
-    sample: GraphFunction, obs: np.ndarray, visits: VisitMap | None, run: Run, args: Args
+    agent: Agent, envs: VectorEnv, obs: np.ndarray, visits: Any, run: Run, args: Args
 ) -> Rollout:
+    def sample_action(obs: np.ndarray) -> list[np.ndarray]:
+        results = agent.sample_action(torch.as_tensor(obs, device=args.device))
+        return [x.cpu().numpy() for x in results]
+
     shape = (args.num_steps, args.num_envs)
     observations = np.empty((args.num_steps + 1, *obs.shape), np.uint8)
     observations[0] = obs
     action = np.empty(shape, np.int64)
     log_prob, value, reward, final_value = np.zeros((4, *shape), np.float32)
     terminated, truncated, was_reset = np.zeros((3, *shape), bool)
-    for t in range(args.num_steps):
-        action[t], log_prob[t], value[t] = sample(obs)
-        obs, reward[t], terminated[t], truncated[t], info = run.envs.step(action[t])
-        observations[t + 1], was_reset[t] = obs, info["was_reset"]
-        run.record_steps(args.num_envs, info["episodes"])
-        if visits:
-            visits.record_step(info, run)
-        if truncated[t].any():  # obs is already the first of the next episode
-            _, _, final_value[t] = sample(info["final_obs"])
-    if args.get_env_kwargs().get("noisy_tv"):  # the TV is the last action
-        tv_share = (action == run.envs.num_actions - 1).mean()
+    with accelerate_rollout(args.device):
+        for t in range(args.num_steps):
+            action[t], log_prob[t], value[t] = sample_action(obs)
+            obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
+            observations[t + 1], was_reset[t] = obs, info["was_reset"]
+            run.record_steps(args.num_envs, info["episodes"])
+            if visits:
+                visits.record_step(info, run)
+            if truncated[t].any():  # obs is already the first of the next episode
+                _, _, final_value[t] = sample_action(info["final_obs"])
+        _, _, last_value = sample_action(obs)
+    if args.get_env_config().env_kwargs.get("noisy_tv"):  # the TV is the last action
+        tv_share = (action == flatdim(envs.single_action_space) - 1).mean()
         run.logger.log_scalars({"charts/tv_share": tv_share}, run.step)
-    _, _, last_value = sample(obs)
     next_value = np.where(truncated, final_value, np.vstack([value[1:], last_value]))
     ends = terminated, truncated, was_reset
     return Rollout(observations, action, log_prob, value, next_value, reward, *ends)
@@ -665,65 +662,58 @@ def prepare_batch(
     return Batch(*(tensor(x).flatten(0, 1) for x in columns)), losses
 
 
-def update_agent(learn: GraphFunction, batch: Batch, args: Args) -> Losses:
+def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> dict[str, Any]:
     """Runs the epochs in shuffled minibatches. Returns the last epoch's mean diagnostics."""
     for _ in range(args.update_epochs):
-        order = torch.randperm(len(batch.obs), device=args.device)
-        results = [
-            learn(*(column.index_select(0, rows) for column in batch))
-            for rows in order.chunk(args.num_minibatches)
-        ]
-    return {name: torch.stack([r[name] for r in results]).mean() for name in results[0]}
+        order, results = torch.randperm(len(batch.obs), device=args.device), []
+        for rows in order.chunk(args.num_minibatches):
+            minibatch = Batch(*(column.index_select(0, rows) for column in batch))
+            loss, diagnostics = compute_ppo_loss(agent, minibatch, args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            results.append(diagnostics)
+    return {name: sum(r[name] for r in results) / len(results) for name in results[0]}
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    require_memory(args.num_steps, 3 * args.num_envs * args.obs_bytes, "--num-steps")
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent, model = Agent(envs, args).to(device), WorldModel(envs, args).to(device)
-        hidden = agent.encoder.parameters()
-        optimizer = Muon(agent, hidden, args.learning_rate, eps=1e-5, precision=args.precision)
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent, model = Agent(envs, args).to(args.device), WorldModel(envs, args).to(args.device)
+        weights = agent.parameters(), agent.encoder.parameters()
+        optimizer = Muon(*weights, args.learning_rate, eps=1e-5, precision=args.precision)
         curiosity = (RandomDistillation if args.curiosity == "rnd" else Curiosity)(model, args)
-        # A copy acts, so that the weights are cast to bfloat16 once per rollout, not once per step.
-        rollout_agent = copy.deepcopy(agent)
-        rollout_agent.encoder.to(getattr(torch, args.precision))
-        sample = GraphFunction(rollout_agent.sample_action, args, to_numpy=True)
-        learn = GraphFunction(partial(take_gradient_step, agent, optimizer, args), args)
-        visits = VisitMap(envs) if DOOM_ID.fullmatch(args.env_id) else None
-        parts: dict[str, Any] = dict(model=model, model_optimizer=curiosity.optimizer)
+        visits = make_visit_map(envs, args.env_id)  # None outside Doom
+        saved: dict[str, Any] = dict(
+            model=model, model_optimizer=curiosity.optimizer, visits=visits
+        )
         if isinstance(curiosity, RandomDistillation):
-            parts["distillation"] = curiosity
+            saved["distillation"] = curiosity
         else:
-            parts["habituation"] = curiosity.habituation
-        parts |= {"visits": visits} if visits else {}
+            saved["habituation"] = curiosity.habituation
 
-        with Run(args, envs, agent, on_evaluation, optimizer=optimizer, **parts) as run:
+        with Run(args, envs, agent, on_evaluation, optimizer=optimizer, **saved) as run:
             obs, _ = envs.reset(seed=run.seed)
-            saved = {}
-            if args.init_from and not run.is_new_env:  # best.pt and snapshots hold only the agent
-                saved = load_checkpoint(args.init_from, type(args)).get("parts", {})
-                for name in {"model", "distillation"} & saved.keys() & parts.keys():
-                    parts[name].load_state_dict(saved[name])
-            is_trained = model.whitener.updates > 0 or "distillation" in saved
             while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
-                rollout_agent.load_state_dict(agent.state_dict())
-                if run.step == 0 and not is_trained:  # one rollout only for its frames
-                    frames = collect_rollout(sample, obs, visits, run, args).obs
-                    obs, pixels = frames[-1], torch.as_tensor(frames, device=device).flatten(0, 1)
-                    model.fit_scaler(pixels)
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+                # One rollout only for its frames, unless --init-from has loaded a fitted model.
+                if run.is_new_env or (run.step == 0 and not model.scaler.background.any()):
+                    frames = collect_rollout(agent, envs, obs, visits, run, args).obs
+                    obs, pixels = frames[-1], torch.as_tensor(frames, device=args.device)
+                    model.fit_scaler(pixels.flatten(0, 1))
                     if run.is_new_env:
-                        agent.scaler.fit_background(pixels, args.frame_stack)
-                        rollout_agent.load_state_dict(agent.state_dict())
-                rollout = collect_rollout(sample, obs, visits, run, args)
+                        agent.scaler.fit_background(pixels.flatten(0, 1), args.frame_stack)
+                rollout = collect_rollout(agent, envs, obs, visits, run, args)
                 obs = rollout.obs[-1]
                 batch, losses = prepare_batch(rollout, curiosity, args)
-                run.log_losses(losses | update_agent(learn, batch, args), learning_rate)
+                losses |= update_agent(agent, optimizer, batch, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
             if visits:

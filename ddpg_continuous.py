@@ -12,61 +12,68 @@ arxiv.org/abs/1802.09477, counter with --twin-critics, --policy-noise and --poli
 Departures: no batch normalisation or weight decay, the action enters the critic's first layer,
 output biases start at 0, the first actions are random, and --precision auto may use bfloat16.
 `fast` takes only --policy-noise from TD3. It stabilises one small critic with LayerNorm and
-standardised observations, penalises a saturated tanh, and takes few, large steps with the Muon
-optimiser. To switch on all of TD3:
+standardised observations, scales the rewards, penalises a saturated tanh, and takes few, large
+steps with the Muon optimiser. To switch on all of TD3:
 
     python ddpg_continuous.py --twin-critics --policy-noise 0.2 --policy-frequency 2
 """
 
 import copy
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from common.args import (
+from common import (
+    ActionScaler,
     Count,
     Fraction,
+    Muon,
     Natural,
     NonNegative,
+    Normalizer,
     Positive,
     Precision,
+    Result,
+    RewardScaler,
+    Run,
     RunArgs,
     Size,
+    ToFloat32,
+    compile_if_enabled,
+    evaluate_checkpoint,
     parse_args,
+    prepare_run,
+    require,
+    require_actions,
+    require_memory,
+    run_command,
 )
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction
-from common.layers import Normalizer, ToFloat32
-from common.optim import make_optimizer, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, count_available_cores, require_memory, run_command
+
+SCALED_MAX_RETURN = 100.0  # with --normalize-reward, the size of the largest discounted sum
 
 
 @dataclass
 class Args(RunArgs):
     algorithm = "ddpg_continuous"
-    env_hint = "use ppo_control.py for vectors, else ppo_atari.py or ppo_multimodal.py"
     network_flags = ("hidden_sizes", "twin_critics", "layer_norm", "normalize_obs")
+    network_flags += ("normalize_reward",)
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's
-    env_id: str = (
-        "Pendulum-v1"  # a Gymnasium id with bounded Box actions, module:Name or file.py:Name
-    )
+    env_id: str = "Pendulum-v1"  # an id with bounded Box actions, module:Name or file.py:Name
     total_timesteps: Count = 20_000  # agent steps, summed over all environments
     precision: Precision = "auto"  # of the hidden layers; auto selects bfloat16 where it is faster
     hidden_sizes: tuple[Size, Size] = (128, 128)  # units in the two hidden layers
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
+    normalize_reward: bool = True  # rescale rewards by the largest discounted sum so far
     layer_norm: bool = True  # normalise each network's first hidden layer
     num_envs: Size = 4  # parallel environments
     buffer_size: Count = 1_000_000  # the capacity of the replay buffer, in transitions
@@ -85,15 +92,10 @@ class Args(RunArgs):
     policy_noise: NonNegative = 0.1  # TD3: noise that smooths the target's action; 0 is off
     noise_clip: NonNegative = 0.5  # TD3: the most that --policy-noise may add
     policy_frequency: Count = 1  # TD3: updates of the critic per update of the actor; 1 is off
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
-
-    def get_default_threads(self) -> int:
-        """Only large matrix products gain from more threads."""
-        is_large = self.batch_size * math.prod(self.hidden_sizes) >= 2**23
-        return min(count_available_cores(), 4) if is_large else 1
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     def validate_args(self) -> None:
-        self.require_switch(self.policy_noise, "--policy-noise", "noise_clip")
+        self.reject_inactive_flags(self.policy_noise, "--policy-noise", "noise_clip")
         require(
             self.learning_starts < min(self.total_timesteps, self.buffer_size),
             "no update would run; set --learning-starts below --total-timesteps and --buffer-size",
@@ -105,6 +107,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_timesteps=1_000_000,
         hidden_sizes=(400, 300),
         normalize_obs=False,
+        normalize_reward=False,
         layer_norm=False,
         num_envs=1,
         train_frequency=1,
@@ -149,22 +152,25 @@ class Network(nn.Module):
 class Agent(nn.Module):
     """Actions lie in [-1, 1]; the vector env rescales them to the action space's bounds."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        actions = envs.single_action_space
-        require(
-            isinstance(actions, Box) and actions.is_bounded(),
-            "these actions are not a Box with finite bounds; use ppo_control.py",
-        )
-        self.normalizer = Normalizer(*envs.obs_shape) if args.normalize_obs else ToFloat32()
-        self.actor = Network(envs.obs_shape[0], envs.num_actions, args)
+        require_actions(envs.single_action_space, Box)
+        obs_size = flatdim(envs.single_observation_space)
+        action_size = flatdim(envs.single_action_space)
+        self.action_scaler = ActionScaler(envs.single_action_space)
+        self.normalizer = Normalizer(obs_size) if args.normalize_obs else ToFloat32()
+        self.actor = Network(obs_size, action_size, args)
         self.critics = nn.ModuleList(
-            Network(envs.obs_shape[0] + envs.num_actions, 1, args)
-            for _ in range(2 if args.twin_critics else 1)
+            Network(obs_size + action_size, 1, args) for _ in range(2 if args.twin_critics else 1)
         )
 
-    def act(self, obs: Tensor) -> Tensor:
+    @compile_if_enabled
+    def get_action(self, obs: Tensor) -> Tensor:
         return self.actor(self.normalizer(obs)).tanh()
+
+    def act(self, obs: Tensor) -> Tensor:
+        """For evaluation."""
+        return self.action_scaler(self.actor(self.normalizer(obs)).tanh())
 
     def get_q_values(self, obs: Tensor, action: Tensor) -> Tensor:
         """(B, critics)"""
@@ -182,8 +188,6 @@ class Batch(NamedTuple):
 
 class ReplayBuffer:
     """The last `capacity` transitions, in one array for each field of Batch."""
-
-    FORMAT_1_DTYPES = ("int64", "float32", "float32", "float32", "float32", "bool")
 
     def __init__(self, capacity: int, obs_size: int, action_size: int, max_steps: int) -> None:
         self.layout: tuple[int, ...] = (capacity, obs_size, action_size)
@@ -227,7 +231,7 @@ def sample_noise(noise: np.ndarray, rng: np.random.Generator, args: Args) -> np.
 @torch.no_grad()
 def compute_td_target(target: Agent, batch: Batch, args: Args) -> Tensor:
     """Fujimoto et al., algorithm 1. With one critic and no noise it is Lillicrap et al.'s."""
-    next_action = target.act(batch.next_obs)
+    next_action = target.get_action(batch.next_obs)
     if args.policy_noise:
         noise = args.policy_noise * torch.randn_like(next_action)
         next_action = (next_action + noise.clamp(-args.noise_clip, args.noise_clip)).clamp(-1, 1)
@@ -236,95 +240,114 @@ def compute_td_target(target: Agent, batch: Batch, args: Args) -> Tensor:
     return batch.reward + args.gamma * next_value * ~batch.terminated
 
 
-def update_critics(
-    agent: Agent, target: Agent, optimizer: Optimizer, args: Args, *columns: Tensor
-) -> dict[str, Tensor]:
-    batch = Batch(*columns)
-    agent.normalizer.update_statistics(batch.obs)
+@compile_if_enabled
+def compute_critic_loss(
+    agent: Agent, target: Agent, batch: Batch, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Also returns the mean Q-value."""
     q_values = agent.get_q_values(batch.obs, batch.action)
     loss = (q_values - compute_td_target(target, batch, args)[:, None]).square().mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return {"critic_loss": loss.detach(), "q_values": q_values.detach().mean()}
+    return loss, q_values.detach().mean()
 
 
-def update_actor(
-    agent: Agent, target: Agent, optimizer: Optimizer, args: Args, obs: Tensor
-) -> dict[str, Tensor]:
-    """The deterministic policy gradient (Lillicrap et al., equation 6), then a target update."""
+@compile_if_enabled
+def compute_actor_loss(agent: Agent, obs: Tensor, args: Args) -> Tensor:
+    """Its gradient is the deterministic policy gradient: Lillicrap et al., equation 6."""
     obs = agent.normalizer(obs)
     unsquashed = agent.actor(obs)
     loss = -agent.critics[0](torch.cat([obs, unsquashed.tanh()], dim=1)).mean()
     # A saturated tanh has no gradient, so without this penalty the actor could not recover.
-    loss = loss + args.saturation_coef * (unsquashed.abs() - 2).relu().square().mean()
+    return loss + args.saturation_coef * (unsquashed.abs() - 2).relu().square().mean()
+
+
+def update_critics(
+    agent: Agent, target: Agent, optimizer: Optimizer, batch: Batch, scale: float, args: Args
+) -> dict[str, Tensor]:
+    """The critics predict returns in units of `scale`."""
+    if args.normalize_reward:  # the clip affects only an outlier that `scale` has forgotten
+        reward = (batch.reward / scale).clamp(-SCALED_MAX_RETURN, SCALED_MAX_RETURN)
+        batch = batch._replace(reward=reward)
+    agent.normalizer.update_statistics(batch.obs)
+    loss, q_value = compute_critic_loss(agent, target, batch, args)
     optimizer.zero_grad()
-    loss.backward(inputs=list(agent.actor.parameters()))  # skips the critic's unused gradients
+    loss.backward()
     optimizer.step()
-    with torch.no_grad():  # target += tau * (agent - target), for all weights in one call
-        torch._foreach_lerp_(list(target.parameters()), list(agent.parameters()), args.tau)
+    return {"critic_loss": loss.detach(), "q_values": scale * q_value}
+
+
+def update_actor(
+    agent: Agent, target: Agent, optimizer: Optimizer, obs: Tensor, args: Args
+) -> dict[str, Tensor]:
+    loss = compute_actor_loss(agent, obs, args)
+    optimizer.zero_grad()
+    # `inputs` skips the critic's unused gradients.
+    loss.backward(inputs=[x for x in agent.actor.parameters() if x.requires_grad] or None)
+    optimizer.step()
+    # target += tau * (agent - target), for all weights in one call
+    get_ema_multi_avg_fn(1 - args.tau)([*target.parameters()], [*agent.parameters()], None)
     return {"actor_loss": loss.detach()}
 
 
-def get_hidden_weights(network: nn.Module) -> list[Tensor]:
-    return [weight for name, weight in network.named_parameters() if "head" not in name]
+def make_optimizer(network: nn.Module, learning_rate: float, args: Args) -> Optimizer:
+    if args.optimizer == "adam":
+        return torch.optim.Adam(network.parameters(), learning_rate, fused=True)
+    hidden = [weight for name, weight in network.named_parameters() if "head" not in name]
+    return Muon(network.parameters(), hidden, learning_rate, 1e-8, 0, args.precision)
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent = Agent(envs, args).to(device)
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent = Agent(envs, args).to(args.device)
         target = copy.deepcopy(agent)
         target.normalizer = agent.normalizer
-        max_steps = args.total_timesteps + args.num_envs
-        replay = ReplayBuffer(args.buffer_size, envs.obs_shape[0], envs.num_actions, max_steps)
-        require_memory(
-            args.batch_size, 64 * envs.obs_shape[0] + 32 * sum(args.hidden_sizes), "--batch-size"
-        )
-        critic_optimizer = make_optimizer(agent.critics, get_hidden_weights(agent.critics), args)
-        actor_optimizer = make_optimizer(agent.actor, get_hidden_weights(agent.actor), args)
-        set_learning_rate(actor_optimizer, args.actor_learning_rate)
-        act = GraphFunction(torch.no_grad()(agent.act), args, to_numpy=True)
-        learn_critics = GraphFunction(
-            partial(update_critics, agent, target, critic_optimizer, args), args
-        )
-        learn_actor = GraphFunction(
-            partial(update_actor, agent, target, actor_optimizer, args), args
-        )
-        parts: dict[str, Any] = dict(
-            critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer
-        )
+        sizes = flatdim(envs.single_observation_space), flatdim(envs.single_action_space)
+        replay = ReplayBuffer(args.buffer_size, *sizes, args.total_timesteps + args.num_envs)
+        critic_optimizer = make_optimizer(agent.critics, args.learning_rate, args)
+        actor_optimizer = make_optimizer(agent.actor, args.actor_learning_rate, args)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma)
+        saved: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
+        saved.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
 
-        with Run(args, envs, agent, on_evaluation, replay, target=target, **parts) as run:
-            if run.step == 0:  # --init-from has loaded only the agent
+        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+            if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.state_dict())
             learning_starts = run.limit_warmup(args.learning_starts)
             rng = np.random.default_rng(run.seed)
-            noise, losses = np.zeros((args.num_envs, envs.num_actions)), {}
+            noise = np.zeros((args.num_envs, sizes[1]))
+            losses: dict[str, Tensor] = {}
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
                 noise = sample_noise(noise, rng, args)
-                if run.step < args.learning_starts and not run.init_from:
+                if run.is_new_env and run.step < args.learning_starts:
                     action = rng.uniform(-1, 1, noise.shape)
                 else:
-                    action = np.clip(act(obs) + noise, -1, 1)
+                    with torch.no_grad():
+                        greedy_action = agent.get_action(torch.as_tensor(obs, device=args.device))
+                    action = np.clip(greedy_action.cpu().numpy() + noise, -1, 1)
                 next_obs, reward, terminated, _, info = envs.step(action)
                 replay.add_transitions(obs, action, reward, info["final_obs"], terminated)
                 obs = next_obs
                 noise[info["was_reset"]] = 0
+                # The sum continues across a truncation, as the critics' targets do.
+                reward_scaler.update_statistics(reward, terminated)
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
+                    scale = reward_scaler.peak / SCALED_MAX_RETURN if args.normalize_reward else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
-                        batch = replay.sample_batch(args.batch_size, rng)
-                        losses.update(learn_critics(*batch))
+                        columns = replay.sample_batch(args.batch_size, rng)
+                        batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))
+                        losses |= update_critics(
+                            agent, target, critic_optimizer, batch, scale, args
+                        )
                         if update_index % args.policy_frequency == 0:
-                            losses.update(learn_actor(batch[0]))
-                        run.log_losses(losses, args.learning_rate)
+                            losses |= update_actor(agent, target, actor_optimizer, batch.obs, args)
+                        run.log_losses(losses, critic_optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
     return run.evaluate_and_summarize()

@@ -31,52 +31,52 @@ cheaper. Action masks restrict acting, exploration and the target's argmax.
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
     Count,
+    FlattenPixels,
     Fraction,
+    Muon,
     Natural,
     NonNegative,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    RewardScaler,
+    Run,
     ScreenSize,
     Size,
-    parse_args,
-)
-from common.checkpoint import rename_keys
-from common.envs import AgentVectorEnv, EnvFactory, make_envs, select_backend, spaces
-from common.errors import UsageError, require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction
-from common.layers import (
-    FlattenPixels,
-    PixelScaler,
     apply_action_mask,
+    compile_if_enabled,
+    count_features,
+    evaluate_checkpoint,
+    has_images,
     make_normalizer,
-    require_screen_size,
+    parse_args,
+    prepare_run,
+    require,
+    require_actions,
+    require_memory,
+    run_command,
 )
-from common.optim import make_optimizer, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command
 
 
 @dataclass
 class Args(PixelArgs):
     algorithm = "dqn_rainbow"
-    env_hint = "use ppo_control.py for vectors (or, with Discrete actions, --preset vector), "
-    env_hint += "and ppo_multimodal.py for anything else"
     supports_action_masks = True
     network_flags = (*PixelArgs.network_flags, "network", "dueling", "noisy", "distributional")
     network_flags += ("n_atoms", "noise_std", "hidden_size")
@@ -117,7 +117,7 @@ class Args(PixelArgs):
     anneal_noise: bool = True  # decay the noise to 0, since it limits the final score
     end_e: Fraction = 0.01  # with --no-noisy, the final epsilon
     exploration_fraction: Positive = 0.1  # with --no-noisy, epsilon decays over this fraction
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     @property
     def is_vector(self) -> bool:
@@ -128,53 +128,33 @@ class Args(PixelArgs):
         """These have LayerNorm, subtract the mean frame, and start with returns near 0."""
         return self.network in ("pooled", "small")
 
-    def get_default_threads(self) -> int:
-        return 1 if self.is_vector else super().get_default_threads()
+    def get_defaults(self) -> dict[str, Any]:
+        has_preset = self.is_explicit("preset") or self.saved_run
+        return {} if has_preset or has_images(self) else {"preset": "vector"}
 
-    def make_encoder(self, space: Any) -> spaces.VectorEncoder | None:
-        """An image, or a container with a large one, is left to the default encoder."""
-        if not self.is_vector:
-            return None
-        for leaf, _ in spaces.iterate_leaves(space):
-            is_image = spaces.is_image(leaf) and not spaces.is_category_grid(leaf)
-            if is_image and (leaf is space or math.prod(leaf.shape) > spaces.MAX_FLAT_IMAGE_SIZE):
-                return None
-        return spaces.VectorEncoder(space)
-
-    def select_preset(self) -> str | None:
-        """Opens and closes one environment to read its observation space."""
-        if self.from_pixels or select_backend(self) in ("atari", "doom", "retro"):
-            return None
-        probe = replace(self, preset="vector", device="cpu", num_threads=1)
-        # Refusing the environment is left to `train`, whose env_factory may replace --env-id.
-        with suppress(UsageError), configure_runtime(probe), make_envs(probe, 1) as envs:
-            return "vector" if len(envs.obs_shape) == 1 else None
-        return None
+    def get_env_config(self) -> Any:
+        return replace(super().get_env_config(), encoding="vector" if self.is_vector else "pixels")
 
     def validate_args(self) -> None:
         pixel_flags = ("network", "screen_size", "grayscale", "from_pixels")
-        self.require_switch(not self.is_vector, "image observations", *pixel_flags)
+        self.reject_inactive_flags(not self.is_vector, "image observations", *pixel_flags)
         require(not self.is_vector or self.frame_stack == 1, "--frame-stack needs images; drop it")
-        self.require_switch(self.is_vector, "--preset vector", "hidden_size")
-        self.require_switch(self.distributional, "--distributional", "n_atoms", "v_min", "v_max")
-        self.require_switch(self.prioritized, "--prioritized", "priority_alpha", "priority_beta")
-        self.require_switch(self.optimizer == "muon", "--optimizer muon", "weight_decay")
-        self.require_switch(self.noisy, "--noisy", "noise_std", "anneal_noise")
-        self.require_switch(not self.noisy, "--no-noisy", "end_e", "exploration_fraction")
+        self.reject_inactive_flags(self.is_vector, "--preset vector", "hidden_size")
+        self.reject_inactive_flags(
+            self.distributional, "--distributional", "n_atoms", "v_min", "v_max"
+        )
+        self.reject_inactive_flags(
+            self.prioritized, "--prioritized", "priority_alpha", "priority_beta"
+        )
+        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        self.reject_inactive_flags(self.noisy, "--noisy", "noise_std", "anneal_noise")
+        self.reject_inactive_flags(not self.noisy, "--no-noisy", "end_e", "exploration_fraction")
         first_update = max(self.learning_starts, self.n_step * self.num_envs) + self.train_frequency
         require(
             first_update <= min(self.total_timesteps, self.buffer_size),
             f"learning begins at step {first_update:,}; lower --learning-starts, or raise "
             "--total-timesteps and --buffer-size to that",
         )
-
-    @staticmethod
-    def migrate_format_1(checkpoint: dict) -> None:
-        rename_keys(checkpoint, {"volume": "noise_scale"})
-        del checkpoint["agent"]["support"]  # v_min and v_max determine it
-        if parts := checkpoint.get("parts"):
-            del parts["target"]["support"]
-            parts["reward_scaler"] = {"peak": torch.tensor(1.0)}  # it was trained at scale 1
 
 
 PAPER_DEFAULTS = dict(screen_size=84, optimizer="adam", anneal_lr=False, batch_size=32, num_envs=4)
@@ -260,30 +240,26 @@ class NoisyLinear(nn.Linear):
         return F.linear(x, weight, self.bias.addcmul(self.bias_std, noise_out))
 
 
-def get_support_range(envs: AgentVectorEnv, args: Args) -> tuple[float, float]:
-    """By default, the discounted sum of envs.max_mean_reward: 10 on Atari at gamma 0.99."""
-    limit = round(max(envs.max_mean_reward / max(1 - args.gamma, 1e-3), 5), 3)
+def get_support_range(envs: VectorEnv, args: Args) -> tuple[float, float]:
+    """By default, the discounted sum of the env's max_mean_reward: 10 on Atari at gamma 0.99."""
+    max_mean_reward = envs.metadata.get("max_mean_reward", 0.1)
+    limit = round(max(max_mean_reward / max(1 - args.gamma, 1e-3), 5), 3)
     v_min = -limit if args.v_min is None else args.v_min
     v_max = limit if args.v_max is None else args.v_max
     require(args.n_atoms > 1 and v_min < v_max, "need --v-min < --v-max and 2 or more --n-atoms")
     return v_min, v_max
 
 
-def make_encoder(obs_shape: tuple[int, ...], args: Args) -> tuple[nn.Module, int]:
+def make_encoder(input_shape: tuple[int, ...], args: Args) -> tuple[nn.Module, int]:
     """Returns the convolutions and the number of features that they output."""
-    size, _, channels = obs_shape
-    convolutions, _ = NETWORKS[args.network]
-    require_screen_size(size, convolutions)
+    (convolutions, _), channels = NETWORKS[args.network], input_shape[0]
     is_pooled = args.network == "pooled"
     layers: list[nn.Module] = []
     for filters, kernel, stride in convolutions:
         layers += [nn.Conv2d(channels, filters, kernel, stride, padding=int(is_pooled))]
-        channels, size = filters, (size + 2 * is_pooled - kernel) // stride + 1
-        if is_pooled:
-            layers += [nn.MaxPool2d(3, stride=2, padding=1)]
-            size = (size + 1) // 2
-        layers += [nn.ReLU(inplace=True)]
-    features = channels * size**2
+        layers += [nn.MaxPool2d(3, stride=2, padding=1)] * is_pooled + [nn.ReLU(inplace=True)]
+        channels = filters
+    features = count_features(layers, input_shape)
     norm = nn.LayerNorm(features) if args.is_small_network else nn.Identity()
     encoder: Any = nn.Sequential(*layers, FlattenPixels(), norm)
     return encoder.to(memory_format=torch.channels_last), features
@@ -294,18 +270,21 @@ class Agent(nn.Module):
     scaler: Any  # a PixelScaler or a Normalizer
     encoder: nn.Module
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        self.num_actions, self.eval_epsilon = envs.num_actions, 0 if args.greedy else 0.001
+        require_actions(envs.single_action_space, Discrete)
+        self.num_actions = flatdim(envs.single_action_space)
+        self.eval_epsilon = 0 if args.greedy else 0.001
+        obs_shape: Any = envs.single_observation_space.shape
         self.use_bfloat16 = args.precision == "bfloat16"
-        if args.is_vector:
+        if len(obs_shape) == 1:
             features = hidden = args.hidden_size
-            self.scaler = make_normalizer(envs.single_observation_space)
-            first_layer = nn.Linear(envs.obs_shape[0], features)
+            self.scaler = make_normalizer(envs)
+            first_layer = nn.Linear(obs_shape[0], features)
             self.encoder = nn.Sequential(first_layer, nn.ReLU(), nn.LayerNorm(features))
         else:
-            self.scaler = PixelScaler(envs.obs_shape, args.precision)
-            self.encoder, features = make_encoder(envs.obs_shape, args)
+            self.scaler = PixelScaler(obs_shape, args.precision)
+            self.encoder, features = make_encoder(self.scaler.output_shape, args)
             hidden = NETWORKS[args.network][1]
 
         self.atoms = args.n_atoms if args.distributional else 1
@@ -313,7 +292,7 @@ class Agent(nn.Module):
         self.register_buffer("support", support, persistent=False)
         linear: Any = partial(NoisyLinear, std=args.noise_std) if args.noisy else nn.Linear
         # The first head gives each action's advantage; the second, if dueling, the state's value.
-        outputs = [envs.num_actions, 1] if args.dueling else [envs.num_actions]
+        outputs = [self.num_actions, 1] if args.dueling else [self.num_actions]
         self.hidden = nn.ModuleList(linear(features, hidden) for _ in outputs)
         self.heads = nn.ModuleList(linear(hidden, count * self.atoms) for count in outputs)
         if args.distributional and args.is_small_network:
@@ -335,13 +314,13 @@ class Agent(nn.Module):
     def get_q_values(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1) if self.atoms == 1 else outputs.softmax(-1) @ self.support
 
-    @torch.no_grad()
+    @compile_if_enabled
     def select_greedy_action(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         return apply_action_mask(self.get_q_values(self(obs)), action_mask).argmax(1)
 
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """For evaluation. A rare random action breaks deterministic loops."""
-        action = self.select_greedy_action(obs, action_mask)
+        action = apply_action_mask(self.get_q_values(self(obs)), action_mask).argmax(1)
         if not self.eval_epsilon:
             return action
         is_random = torch.rand(action.shape, device=obs.device) < self.eval_epsilon
@@ -514,37 +493,20 @@ class ReplayBuffer:
         yield from (self.written, self.priorities.leaves, self.priorities.sums)
         yield self.priorities.max_priority
         columns = self.frames, self.age, self.has_action, self.action, self.reward, self.terminated
-        for array in (*columns, self.is_masked):  # last, because a format-1 file ends before it
+        for array in (*columns, self.is_masked):
             yield array[: self.written.max() * self.num_envs]
 
 
-class RewardScaler(nn.Module):
-    """Finds the power of 2 by which rewards must be divided for the returns to fit the support.
+def get_reward_scale(reward_scaler: RewardScaler, v_min: float, v_max: float) -> float:
+    """The power of 2 closest to 1 that brings the largest return within the support, above 1/8.
 
     The replay buffer holds unscaled rewards, so a new scale applies to all of them at once. It
     multiplies every Q-value alike, which leaves the greedy policy unchanged while they adjust.
     """
-
-    peak: Tensor  # the largest discounted sum of rewards so far, as a fraction of the support
-
-    def __init__(self, v_min: float, v_max: float, args: Args) -> None:
-        super().__init__()
-        self.v_min, self.v_max, self.gamma = v_min, v_max, args.gamma
-        self.returns = np.zeros(args.num_envs)
-        self.register_buffer("peak", torch.tensor(0.0))
-
-    def update_peak(self, reward: np.ndarray, terminated: np.ndarray) -> None:
-        self.returns = self.gamma * self.returns + reward
-        for value, bound in (self.returns.min(), self.v_min), (self.returns.max(), self.v_max):
-            if value * bound > 0 and value / bound > self.peak.item():
-                self.peak.fill_(value / bound)
-        # The sum continues past a truncation, as the bootstrapped value does.
-        self.returns[terminated] = 0
-
-    def get_scale(self) -> float:
-        """The scale closest to 1 at which the peak is above 1/8 of the support, and within it."""
-        exponent = math.ceil(math.log2(self.peak.item() or 1))
-        return 2.0 ** (exponent if exponent > 0 else min(exponent + 2, 0))
+    low, high = reward_scaler.statistics.min_return, reward_scaler.statistics.max_return
+    peak = max(low / v_min if v_min < 0 else 0, high / v_max if v_max > 0 else 0)
+    exponent = math.ceil(math.log2(peak or 1))
+    return 2.0 ** (exponent if exponent > 0 else min(exponent + 2, 0))
 
 
 def project_distribution(
@@ -560,6 +522,7 @@ def project_distribution(
     return projected.scatter_add_(1, below.long() + 1, upper_share)
 
 
+@compile_if_enabled
 def compute_rainbow_loss(
     agent: Agent, target: Agent, batch: Batch, args: Args
 ) -> tuple[Tensor, ...]:
@@ -577,23 +540,10 @@ def compute_rainbow_loss(
             next_output.softmax(1), batch.returns, batch.discount, agent.support
         )
         loss = F.kl_div(output.log_softmax(1), td_target, reduction="none").sum(1)
-        return loss, loss.abs(), q_value  # rounding can leave it just below 0
+        return loss, loss.detach().abs(), q_value.detach()  # rounding can leave it just below 0
     td_target = batch.returns + batch.discount * agent.get_q_values(next_output)
-    return F.huber_loss(q_value, td_target, reduction="none"), (q_value - td_target).abs(), q_value
-
-
-def take_gradient_step(
-    agent: Agent, target: Agent, optimizer: Optimizer, args: Args, *columns: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the transitions' new priorities, and diagnostics."""
-    batch = Batch(*columns)
-    losses, error, q_value = compute_rainbow_loss(agent, target, batch, args)
-    loss = (batch.weight * losses).mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    priority = (error.detach() + 1e-6) ** args.priority_alpha
-    return priority, {"td_loss": loss.detach(), "q_values": q_value.detach().mean()}
+    loss = F.huber_loss(q_value, td_target, reduction="none")
+    return loss, (q_value.detach() - td_target).abs(), q_value.detach()
 
 
 def validate_reward_signs(reward: np.ndarray, v_min: float, v_max: float) -> None:
@@ -602,110 +552,118 @@ def validate_reward_signs(reward: np.ndarray, v_min: float, v_max: float) -> Non
     require(v_max > 0 or reward.max() <= 0, "a reward is positive; resume with --v-max above 0")
 
 
-def get_epsilon(run: Run, args: Args) -> float:
-    """The probability of a random action."""
-    if run.step < args.learning_starts and run.is_new_env:
-        return 1.0
+def get_epsilon(step: int, args: Args) -> float:
+    """The probability of a random action, after the warm-up."""
     if args.noisy:
         return 0.0
-    return max(args.end_e, 1 - run.step / (args.exploration_fraction * args.total_timesteps))
+    return max(args.end_e, 1 - step / (args.exploration_fraction * args.total_timesteps))
 
 
-def sample_random_actions(envs: AgentVectorEnv, rng: np.random.Generator) -> np.ndarray:
-    """Uniform over the actions that the mask allows."""
-    if envs.action_mask.size:
-        return (rng.random(envs.action_mask.shape) + envs.action_mask).argmax(1)
-    return rng.integers(envs.num_actions, size=envs.num_envs)
+def sample_random_actions(agent: Agent, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Uniform over the actions that `mask` (N, actions or 0) allows."""
+    if mask.size:
+        return (rng.random(mask.shape) + mask).argmax(1)
+    return rng.integers(agent.num_actions, size=len(mask))
 
 
 def update_agent(
-    learn: GraphFunction,
-    replay: ReplayBuffer,
-    scale: float,
-    beta: float,
-    rng: np.random.Generator,
-    args: Args,
-) -> dict[str, Any]:
-    slots, batch = replay.sample_batch(args.batch_size, beta, rng)
-    priority, losses = learn(*batch._replace(returns=batch.returns / scale))
-    if args.prioritized:
-        replay.update_priorities(slots, priority)
-    return losses | {"q_values": losses["q_values"] * scale}
+    agent: Agent, target: Agent, optimizer: Optimizer, batch: Batch, scale: float, args: Args
+) -> tuple[np.ndarray, dict[str, Tensor]]:
+    """One gradient step, in units of `scale`. Returns the new priorities, and diagnostics."""
+    batch = Batch._make(torch.as_tensor(column, device=args.device) for column in batch)
+    limit = 2 * agent.support.abs().max()  # affects only an outlier that `scale` has forgotten
+    batch = batch._replace(returns=(batch.returns / scale).clamp(-limit, limit))
+    losses, error, q_value = compute_rainbow_loss(agent, target, batch, args)
+    loss = (batch.weight * losses).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    priority = (error + 1e-6) ** args.priority_alpha
+    return priority.cpu().numpy(), {"td_loss": loss.detach(), "q_values": scale * q_value.mean()}
 
 
-def validate_inputs(envs: AgentVectorEnv, args: Args) -> None:
-    require(
-        isinstance(envs.single_action_space, Discrete),
-        f"Rainbow needs Discrete actions, not {envs.decoder.space}; use ppo_control.py",
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    weights, lr = agent.parameters(), args.learning_rate
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True)
+    hidden = agent.encoder.parameters()  # Muon leaves the other weights to Adam
+    return Muon(
+        weights,
+        hidden,
+        lr,
+        eps=args.adam_eps,
+        weight_decay=args.weight_decay,
+        precision=args.precision,
     )
-    has_images = len(envs.obs_shape) == 3
-    require(not (args.is_vector and has_images), f"{args.env_id} has images; drop --preset vector")
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        validate_inputs(envs, args)
-        input_count = math.prod(envs.obs_shape) + args.is_vector * 4 * args.hidden_size
-        require_memory(args.batch_size, 32 * input_count, "--batch-size")
-        v_min, v_max = get_support_range(envs, args)
-        args = replace(args, v_min=v_min, v_max=v_max)  # saved, so a new --gamma cannot move them
-        replay = ReplayBuffer(envs.obs_shape, args, envs.num_actions)
-        agent = Agent(envs, args).to(device)
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        # Saved with the run, so that a new --gamma cannot move them.
+        args.v_min, args.v_max = v_min, v_max = get_support_range(envs, args)
+        agent = Agent(envs, args).to(args.device)
         target = copy.deepcopy(agent)
         target.hidden.to(getattr(torch, args.precision))  # cast once per copy, not once per call
-        optimizer = make_optimizer(agent, agent.encoder.parameters(), args, eps=args.adam_eps)
-        reward_scaler = RewardScaler(v_min, v_max, args)
-        has_fixed_scale = envs.clips_rewards and args.preset != "fast"  # as in the papers
-        act = GraphFunction(agent.select_greedy_action, args, to_numpy=True)
-        step_function = partial(take_gradient_step, agent, target, optimizer, args)
-        learn = GraphFunction(step_function, args, to_numpy=True)
-        parts: Any = dict(target=target, optimizer=optimizer, reward_scaler=reward_scaler)
+        replay = ReplayBuffer(envs.single_observation_space.shape, args, agent.num_actions)
+        optimizer = make_optimizer(agent, args)
+        is_paper = args.preset in ("paper", "data-efficient")
+        reward_scaler = RewardScaler(args.num_envs, args.gamma, forgets_outliers=not is_paper)
+        has_fixed_scale = envs.metadata["clips_rewards"] and args.preset != "fast"
+        saved: Any = dict(target=target, optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, replay, **parts) as run:
-            if run.step == 0:  # --init-from has loaded only the agent
+        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+            if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.state_dict())
             learning_starts = min(run.limit_warmup(args.learning_starts), len(replay.frames))
+            random_steps = args.learning_starts if run.is_new_env else 0
             rng = np.random.default_rng(run.seed)
-            obs, _ = envs.reset(seed=run.seed)
-            replay.add_first_obs(obs, np.ones(args.num_envs, bool), envs.action_mask)
+            obs, info = envs.reset(seed=run.seed)
+            replay.add_first_obs(obs, np.ones(args.num_envs, bool), info["action_mask"])
             while run.should_continue():
-                is_random = rng.random(args.num_envs) < get_epsilon(run, args)
+                epsilon = 1 if run.step < random_steps else get_epsilon(run.step, args)
+                is_random, mask = rng.random(args.num_envs) < epsilon, info["action_mask"]
+                inputs = [torch.as_tensor(x, device=args.device) for x in (obs, mask)]
                 if args.is_vector:
-                    agent.scaler.update_statistics(torch.as_tensor(obs, device=device))
-                greedy_action = act(obs, envs.action_mask)
-                action = np.where(is_random, sample_random_actions(envs, rng), greedy_action)
+                    agent.scaler.update_statistics(inputs[0])
+                with torch.no_grad():
+                    greedy_action = agent.select_greedy_action(*inputs).cpu().numpy()
+                action = np.where(is_random, sample_random_actions(agent, mask, rng), greedy_action)
                 obs, reward, terminated, _, info = envs.step(action)
                 validate_reward_signs(reward, v_min, v_max)
                 next_obs, next_action_mask = info["final_obs"], info["final_action_mask"]
                 replay.add_transitions(action, reward, terminated, next_obs, next_action_mask)
-                replay.add_first_obs(obs, info["was_reset"], envs.action_mask)
+                replay.add_first_obs(obs, info["was_reset"], info["action_mask"])
                 run.record_steps(args.num_envs, info["episodes"])
-                if not has_fixed_scale:
-                    reward_scaler.update_peak(reward, terminated)
+                if not has_fixed_scale:  # the sum continues across a truncation, as the targets do
+                    reward_scaler.update_statistics(reward, terminated)
 
                 # The second condition waits for the first complete n-step window.
                 if len(replay) >= learning_starts and replay.priorities.sums.any():
-                    if run.is_new_env and not optimizer.state:  # before the first update
+                    if run.is_new_env:  # before the first update
                         if args.is_small_network and not args.is_vector:
                             frames = replay.sample_batch(1024, 1, rng)[1].obs
                             agent.scaler.fit_background(frames, args.frame_stack)
                         target.load_state_dict(agent.state_dict())  # for the scaler's statistics
-                    remaining = run.remaining_fraction
-                    learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                    set_learning_rate(optimizer, learning_rate)
+                    if args.anneal_lr:
+                        optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
                     if args.noisy and args.anneal_noise:
                         for layer in (*agent.hidden, *agent.heads):
-                            layer.get_buffer("noise_scale").fill_(remaining**2)
-                    scale = reward_scaler.get_scale()
-                    beta = 1 - (1 - args.priority_beta) * remaining
+                            layer.get_buffer("noise_scale").fill_(run.remaining_fraction**2)
+                    scale = get_reward_scale(reward_scaler, v_min, v_max)
+                    beta = 1 - (1 - args.priority_beta) * run.remaining_fraction
                     for _ in run.get_crossed_intervals(args.train_frequency):
-                        losses = update_agent(learn, replay, scale, beta, rng, args)
-                        run.log_losses(losses, learning_rate)
+                        slots, batch = replay.sample_batch(args.batch_size, beta, rng)
+                        priority, losses = update_agent(
+                            agent, target, optimizer, batch, scale, args
+                        )
+                        run.log_losses(losses, optimizer.param_groups[0]["lr"])
+                        if args.prioritized:
+                            replay.update_priorities(slots, priority)
                     if run.get_crossed_intervals(args.target_network_frequency):
                         target.load_state_dict(agent.state_dict())
                 run.save_checkpoint_if_due()

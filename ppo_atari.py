@@ -18,55 +18,57 @@ none of these. FIRE replaces the first action of each life, and --precision auto
 a network a twentieth the size with LayerNorm, the Muon optimiser, and larger steps. `strong`, for
 longer runs, adds larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic
 that classifies the return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
-It collects each rollout during the previous update, so its data is one update old.
 
     python ppo_atari.py --env-id BreakoutNoFrameskip-v4 --preset strong
 """
 
-import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
     Count,
+    FlattenPixels,
     Fraction,
+    Muon,
     NonNegative,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    Run,
     ScreenSize,
     Size,
-    parse_args,
-    require_even_minibatches,
-)
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction
-from common.layers import (
-    FlattenPixels,
-    PixelScaler,
+    accelerate_rollout,
     apply_action_mask,
+    compile_if_enabled,
+    count_features,
+    evaluate_checkpoint,
     init_orthogonal,
-    require_screen_size,
+    parse_args,
+    prepare_run,
+    require_even_minibatches,
+    run_command,
 )
-from common.optim import make_optimizer, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command, use_threads
 
 
 @dataclass
 class Args(PixelArgs):
-    algorithm = "ppo_atari"
-    env_hint = "use ppo_control.py for state vectors, and ppo_multimodal.py for anything else"
+    """Each field is a flag. Its type, such as Count or Fraction, is a number with a valid range."""
+
+    algorithm = "ppo_atari"  # marks this script's checkpoints
     supports_action_masks = True
+    # No saved run can change network_flags, and --resume cannot change resume_flags either.
     network_flags = (*PixelArgs.network_flags, "network", "distributional")
     resume_flags = (*PixelArgs.resume_flags, "optimizer")
 
@@ -82,7 +84,6 @@ class Args(PixelArgs):
     num_steps: Count = 64  # steps per environment between updates
     num_minibatches: Count = 4  # gradient steps per epoch
     update_epochs: Count = 3  # epochs over each rollout
-    overlap: bool = False  # collect the next rollout during the update, with the policy before it
     learning_rate: Positive = 3e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
     weight_decay: NonNegative = 0.0  # with muon, of the encoder's matrices
@@ -95,11 +96,11 @@ class Args(PixelArgs):
     vf_coef: NonNegative = 1.0  # the weight of the value loss; CleanRL halves it first
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
     target_kl: Positive | None = None  # skip an update's remaining epochs once the KL exceeds this
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     def validate_args(self) -> None:
-        self.require_switch(not self.distributional, "--no-distributional", "clip_vloss")
-        self.require_switch(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        self.reject_inactive_flags(not self.distributional, "--no-distributional", "clip_vloss")
+        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
 
 
@@ -109,7 +110,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         screen_size=56,
         network="pooled",
         distributional=True,
-        overlap=True,
         weight_decay=0.1,
         gamma=0.98,
         gae_lambda=0.8,
@@ -129,7 +129,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         vf_coef=0.5,
     ),
 }
-Args.presets = PRESETS
+Args.presets = PRESETS  # --preset replaces the defaults above with these
 
 # Convolutions as (filters, kernel, stride), and the units in the hidden layer after them.
 # All but nature add LayerNorm and subtract the mean frame.
@@ -142,24 +142,21 @@ NETWORKS = {
 BIN_COUNT, BIN_LIMIT, LABEL_STD = 201, 16, 0.12
 
 
-def make_encoder(obs_shape: tuple[int, ...], network: str) -> nn.Module:
-    size, _, channels = obs_shape
-    convolutions, hidden = NETWORKS[network]
-    require_screen_size(size, convolutions)
+def make_encoder(input_shape: tuple[int, ...], network: str) -> nn.Module:
+    """From frames (B, C, H, W) to features. Each layer starts with orthogonal weights."""
+    (convolutions, hidden), channels = NETWORKS[network], input_shape[0]
     is_pooled = network == "pooled"
     layers: list[nn.Module] = []
     for filters, kernel, stride in convolutions:
         layers += [init_orthogonal(nn.Conv2d(channels, filters, kernel, stride, int(is_pooled)))]
-        channels, size = filters, (size + 2 * is_pooled - kernel) // stride + 1
         if is_pooled:  # what is learned about an object then also holds at nearby positions
             layers += [nn.MaxPool2d(3, stride=2, padding=1)]
-            size = (size + 1) // 2
         layers += [nn.ReLU(inplace=True)]
-    layers += [FlattenPixels(), init_orthogonal(nn.Linear(channels * size**2, hidden))]
-    if network != "nature":
-        layers += [nn.LayerNorm(hidden)]
+        channels = filters
+    linear = init_orthogonal(nn.Linear(count_features(layers, input_shape), hidden))
+    layers += [FlattenPixels(), linear] + [nn.LayerNorm(hidden)] * (network != "nature")
     encoder: Any = nn.Sequential(*layers, nn.ReLU(inplace=True))
-    return encoder.to(memory_format=torch.channels_last)
+    return encoder.to(memory_format=torch.channels_last)  # the faster layout for convolutions
 
 
 class Agent(nn.Module):
@@ -168,14 +165,17 @@ class Agent(nn.Module):
     bins: Tensor
     support: Tensor  # the return that each bin stands for
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
         self.greedy, self.is_distributional = args.greedy, args.distributional
         self.use_bfloat16 = args.precision == "bfloat16"
-        self.scaler = PixelScaler(envs.obs_shape, args.precision)
-        self.encoder = make_encoder(envs.obs_shape, args.network)
+        # From uint8 to floats of order 1, without the mean frame once that has been fitted.
+        self.scaler = PixelScaler(envs.single_observation_space.shape, args.precision)
+        self.encoder = make_encoder(self.scaler.output_shape, args.network)
         _, hidden = NETWORKS[args.network]
-        self.actor = init_orthogonal(nn.Linear(hidden, envs.num_actions), gain=0.01)
+        self.actor = init_orthogonal(
+            nn.Linear(hidden, flatdim(envs.single_action_space)), gain=0.01
+        )
         if args.distributional:
             bins = torch.linspace(-BIN_LIMIT, BIN_LIMIT, BIN_COUNT)
             # The labels' Gaussian raises the mean of sinh by this factor.
@@ -192,10 +192,10 @@ class Agent(nn.Module):
         with torch.autocast(obs.device.type, torch.bfloat16, self.use_bfloat16):
             features = self.encoder(self.scaler(obs))
         features = features.float()  # the probability ratio needs more precision than bfloat16's
-        logits = apply_action_mask(self.actor(features), action_mask)
+        logits = apply_action_mask(self.actor(features), action_mask)  # forbidden: probability 0
         return Categorical(logits=logits), self.critic(features).squeeze(1)
 
-    @torch.no_grad()
+    @compile_if_enabled  # torch.compile with --graphs, and otherwise nothing
     def sample_action(self, obs: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         policy, output = self(obs, action_mask)
         action = policy.sample()
@@ -203,6 +203,7 @@ class Agent(nn.Module):
         return action, policy.log_prob(action), value
 
     def act(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """For evaluation."""
         policy, _ = self(obs, action_mask)
         return policy.mode if self.greedy else policy.sample()
 
@@ -234,14 +235,14 @@ def compute_gae(
     return advantage
 
 
-def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """Equation 7, negated: moving the ratio further than `clip` from 1 does not lower the loss."""
     clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
     return -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
 
 
 def compute_value_loss(
-    value: Tensor, old_value: Tensor, target: Tensor, clip: Tensor | None
+    value: Tensor, old_value: Tensor, target: Tensor, clip: float | None
 ) -> Tensor:
     """The squared error of equation 9; with `clip`, the maximum of it and its clipped form."""
     error = (value - target).square()
@@ -260,8 +261,9 @@ def compute_histogram_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tens
     return F.cross_entropy(logits, (-0.5 * distance.square()).softmax(1))
 
 
+@compile_if_enabled
 def compute_ppo_loss(
-    agent: Agent, batch: Batch, clip: Tensor, args: Args
+    agent: Agent, batch: Batch, clip: float, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Equation 9, negated, and its diagnostics."""
     policy, critic_output = agent(batch.obs, batch.action_mask)
@@ -280,121 +282,112 @@ def compute_ppo_loss(
     entropy = policy.entropy().mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "policy_loss": policy_loss.detach(),
+        "value_loss": value_loss.detach(),
+        "entropy": entropy.detach(),
+        "approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "clipfrac": ((ratio - 1).abs() > clip).float().mean(),
         "explained_variance": 1 - batch.advantage.var() / (target.var() + 1e-8),
     }
 
 
-def take_gradient_step(
-    agent: Agent, optimizer: Optimizer, args: Args, clip: Tensor, *batch: Tensor
-) -> dict[str, Tensor]:
-    loss, diagnostics = compute_ppo_loss(agent, Batch(*batch), clip, args)
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    optimizer.step()
-    return {name: value.detach() for name, value in diagnostics.items()}
-
-
-@use_threads(1)  # torch's idle threads would spin on the cores that the emulator needs
+@torch.no_grad()
 def collect_rollout(
-    sample: GraphFunction, obs: np.ndarray, run: Run, args: Args
-) -> tuple[Batch, np.ndarray]:
-    """Collects `num_steps` transitions from each environment. Also returns the next observation."""
-    envs, shape = run.envs, (args.num_steps, args.num_envs)
-    observations = np.empty(shape + envs.obs_shape, np.uint8)
-    action_mask = np.empty((args.num_steps, *envs.action_mask.shape), bool)
+    agent: Agent, envs: VectorEnv, obs: np.ndarray, info: dict[str, Any], run: Run, args: Args
+) -> tuple[Batch, np.ndarray, dict[str, Any]]:
+    """Collects T = `num_steps` transitions from N envs. Also returns the next obs and its info."""
+
+    def sample_action(*arrays: np.ndarray) -> list[np.ndarray]:
+        tensors = (torch.as_tensor(array, device=args.device) for array in arrays)
+        return [x.cpu().numpy() for x in agent.sample_action(*tensors)]
+
+    shape = (args.num_steps, args.num_envs)
+    observations = np.empty((args.num_steps, *obs.shape), np.uint8)
+    action_mask = np.empty((args.num_steps, *info["action_mask"].shape), bool)
     action = np.empty(shape, np.int64)
     log_prob, value, reward, final_value = np.zeros((4, *shape), np.float32)
     terminated, truncated = np.zeros((2, *shape), bool)
-    for t in range(args.num_steps):
-        observations[t], action_mask[t] = obs, envs.action_mask
-        action[t], log_prob[t], value[t] = sample(obs, envs.action_mask)
-        # On Atari the reward is clipped to its sign, and a lost life counts as terminated.
-        obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
-        run.record_steps(args.num_envs, info["episodes"])
-        if truncated[t].any():  # obs is already the first of the next episode
-            _, _, final_value[t] = sample(info["final_obs"], envs.action_mask)
+    with accelerate_rollout(args.device):  # changes only the speed
+        for t in range(args.num_steps):
+            observations[t], action_mask[t] = obs, info["action_mask"]
+            action[t], log_prob[t], value[t] = sample_action(obs, info["action_mask"])
+            # On Atari the reward is clipped to its sign, and a lost life counts as terminated.
+            obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
+            run.record_steps(args.num_envs, info["episodes"])  # logs the episodes that have ended
+            if truncated[t].any():  # obs is already the first of the next episode
+                _, _, final_value[t] = sample_action(info["final_obs"], info["action_mask"])
+        _, _, last_value = sample_action(obs, info["action_mask"])
 
-    _, _, last_value = sample(obs, envs.action_mask)
     next_value = np.where(truncated, final_value, np.vstack([value[1:], last_value]))
     advantage = compute_gae(
         reward, value, next_value, terminated, truncated, args.gamma, args.gae_lambda
     )
     columns = (observations, action_mask, action, log_prob, value, advantage)
-    return Batch(*(torch.as_tensor(x, device=args.device).flatten(0, 1) for x in columns)), obs
-
-
-def sample_orders(args: Args) -> list[Tensor]:
-    """Drawn before the update, whose thread must not share the generator with the rollout."""
-    row_count = args.num_envs * args.num_steps
-    return [torch.randperm(row_count, device=args.device) for _ in range(args.update_epochs)]
+    rollout = Batch(*(torch.as_tensor(x, device=args.device).flatten(0, 1) for x in columns))
+    return rollout, obs, info
 
 
 def update_agent(
-    learn: GraphFunction, rollout: Batch, orders: list[Tensor], clip: float, args: Args
-) -> dict[str, Tensor]:
-    """Runs an epoch for each order of the rows. Returns the last epoch's mean diagnostics."""
-    for order in orders:
-        results = [
-            learn(clip, *(column.index_select(0, rows) for column in rollout))
-            for rows in order.chunk(args.num_minibatches)
-        ]
-        means = {name: torch.stack([r[name] for r in results]).mean() for name in results[0]}
+    agent: Agent, optimizer: Optimizer, rollout: Batch, clip: float, args: Args
+) -> dict[str, Any]:
+    """Runs the epochs in shuffled minibatches. Returns the last epoch's mean diagnostics."""
+    for _ in range(args.update_epochs):
+        order, results = torch.randperm(len(rollout.obs), device=args.device), []
+        for rows in order.chunk(args.num_minibatches):
+            batch = Batch(*(column.index_select(0, rows) for column in rollout))
+            loss, diagnostics = compute_ppo_loss(agent, batch, clip, args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            results.append(diagnostics)
+        means = {name: sum(r[name] for r in results) / len(results) for name in results[0]}
         if args.target_kl and means["approx_kl"] > args.target_kl:
             break
     return means
 
 
-def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
-) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    require_memory(args.num_steps, 4 * args.num_envs * args.obs_bytes, "--num-steps")
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent = Agent(envs, args).to(device)
-        optimizer = make_optimizer(agent, agent.encoder.parameters(), args, eps=1e-5)
-        # A copy acts: its weights are cast to bfloat16 once per rollout, not once per step, and
-        # they stay fixed while an overlapped update changes the agent's.
-        rollout_agent = copy.deepcopy(agent)
-        rollout_agent.encoder.to(getattr(torch, args.precision))
-        sample = GraphFunction(rollout_agent.sample_action, args, to_numpy=True)
-        learn = GraphFunction(partial(take_gradient_step, agent, optimizer, args), args)
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    weights, lr = agent.parameters(), args.learning_rate
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, lr, eps=1e-5, fused=True)
+    hidden = agent.encoder.parameters()  # Muon leaves the other weights to Adam
+    return Muon(
+        weights, hidden, lr, eps=1e-5, weight_decay=args.weight_decay, precision=args.precision
+    )
 
+
+def train(
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
+) -> Result:
+    """`env_factory` replaces --env-id, and `on_evaluation` receives each periodic evaluation."""
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent = Agent(envs, args).to(args.device)
+        optimizer = make_optimizer(agent, args)
+
+        # Owns the run directory, and saves the agent and each keyword argument in its checkpoints.
         with Run(args, envs, agent, on_evaluation, optimizer=optimizer) as run:
-            obs, _ = envs.reset(seed=run.seed)
-            rollout = None
-            while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
+            obs, info = envs.reset(seed=run.seed)
+            while run.should_continue():  # until --total-timesteps, --target-return or Ctrl-C
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
                 clip = run.anneal_value(args.clip_coef, args.anneal_clip)
-                if args.network != "nature" and run.step == 0 and run.is_new_env:
-                    warmup, obs = collect_rollout(sample, obs, run, args)  # only for its frames
-                    agent.scaler.fit_background(warmup.obs, args.frame_stack)
-                rollout_agent.load_state_dict(agent.state_dict())
-                # With overlap, the first rollout is learned from twice, and the last one never.
-                if args.overlap and rollout is not None:
-                    inputs = learn, rollout, sample_orders(args), clip, args
-                    with run.overlap_update(update_agent, *inputs) as update:
-                        rollout, obs = collect_rollout(sample, obs, run, args)
-                    losses = update.result()
-                else:
-                    rollout, obs = collect_rollout(sample, obs, run, args)
-                    losses = update_agent(learn, rollout, sample_orders(args), clip, args)
-                run.log_losses(losses, learning_rate)
+                if args.network != "nature" and run.is_new_env:  # no update has run on this game
+                    warmup, obs, info = collect_rollout(agent, envs, obs, info, run, args)
+                    agent.scaler.fit_background(warmup.obs, args.frame_stack)  # its mean frame
+                rollout, obs, info = collect_rollout(agent, envs, obs, info, run, args)
+                losses = update_agent(agent, optimizer, rollout, clip, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
     return run.evaluate_and_summarize()
 
 
 def main(args: Args) -> Result:
-    return run_command(train, args)
+    return run_command(train, args)  # calls train(args), and prints a usage error as one line
 
 
 if __name__ == "__main__":

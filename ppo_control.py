@@ -13,54 +13,53 @@ it adds observation and reward normalisation, orthogonal initialisation, per-min
 normalisation, gradient clipping, learning rate annealing and Adam epsilon 1e-5. As in
 Stable-Baselines3, the value loss is unclipped with weight 0.5 (ppo2: clipped, 0.25) and values are
 bootstrapped at truncation. Unlike ppo2, normalisation statistics are updated once per rollout, and
-rewards are not clipped and are divided by sqrt(variance + (mean / 10) ** 2) of the returns.
+rewards are divided by sqrt(variance + (mean / 10) ** 2) of the returns.
 
     python ppo_control.py --env-id LunarLander-v3 --total-timesteps 1000000
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space, flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Beta, Distribution, Normal
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
+    ActionScaler,
     Count,
     Fraction,
     NonNegative,
     Positive,
+    Result,
+    RewardScaler,
+    Run,
     RunArgs,
     Size,
-    parse_args,
-    require_even_minibatches,
-)
-from common.checkpoint import rename_keys
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction, convert_to_numpy
-from common.layers import (
-    ReturnMoments,
     ToFloat32,
     apply_action_mask,
+    compile_if_enabled,
+    evaluate_checkpoint,
+    get_choice_sizes,
     init_orthogonal,
     make_normalizer,
+    parse_args,
+    prepare_run,
+    require,
+    require_even_minibatches,
+    run_command,
+    unroll_gru,
 )
-from common.optim import FusedAdam, set_learning_rate
-from common.recurrent import unroll_gru
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command
 
 
 @dataclass
 class Args(RunArgs):
     algorithm = "ppo_control"
-    env_hint = "use ppo_atari.py for plain images, and ppo_multimodal.py for anything else"
     supports_action_masks = True
     network_flags = ("hidden_size", "distribution", "memory", "normalize_obs")
 
@@ -88,21 +87,17 @@ class Args(RunArgs):
     vf_coef: NonNegative = 0.5  # the weight of the squared value error; CleanRL's is halved
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
     target_kl: Positive | None = None  # skip an update's remaining epochs once the KL exceeds this
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     @property
     def sequence_length(self) -> int:
         return self.bptt_steps if self.memory else 1
 
     def validate_args(self) -> None:
-        self.require_switch(self.memory, "--memory", "bptt_steps")
+        self.reject_inactive_flags(self.memory, "--memory", "bptt_steps")
         length = self.sequence_length
         require(self.num_steps % length == 0, "--num-steps must be a multiple of --bptt-steps")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches, length)
-
-    @staticmethod
-    def migrate_format_1(checkpoint: dict) -> None:
-        rename_keys(checkpoint.get("parts", {}), {"scaler": "reward_scaler"})
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -144,12 +139,6 @@ class FastCategorical:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
 
-class Gaussian(Normal):
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        """Normal.sample copies the scale to the host to check it, which a graph cannot replay."""
-        return self.rsample(sample_shape).detach()
-
-
 Policy = FastCategorical | Distribution
 
 
@@ -185,7 +174,7 @@ class GaussianHead(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(actions))
 
     def forward(self, outputs: Tensor, action_mask: Tensor | None = None) -> Distribution:
-        return Gaussian(outputs, self.log_std.exp())
+        return Normal(outputs, self.log_std.exp())
 
 
 class BetaHead(nn.Module):
@@ -200,15 +189,14 @@ class BetaHead(nn.Module):
         return Beta(alpha, beta)
 
 
-def make_head(envs: AgentVectorEnv, args: Args) -> CategoricalHead | GaussianHead | BetaHead:
-    actions = envs.single_action_space
+def make_head(actions: Space, args: Args) -> CategoricalHead | GaussianHead | BetaHead:
     if args.distribution == "beta":
         bounded = isinstance(actions, Box) and actions.is_bounded()
         require(bounded, "--distribution beta needs Box actions with finite bounds; drop that flag")
-        return BetaHead(envs.num_actions)
+        return BetaHead(flatdim(actions))
     if isinstance(actions, Box):
-        return GaussianHead(envs.num_actions)
-    return CategoricalHead(getattr(actions, "nvec", np.array([envs.num_actions])))
+        return GaussianHead(flatdim(actions))
+    return CategoricalHead(np.array(get_choice_sizes(actions)))
 
 
 def make_mlp(inputs: int, hidden: int, outputs: int, last_gain: float) -> nn.Sequential:
@@ -221,15 +209,16 @@ def make_mlp(inputs: int, hidden: int, outputs: int, last_gain: float) -> nn.Seq
 class Agent(nn.Module):
     """An actor and a critic that share nothing but the memory, which both of them train."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        obs_space, inputs = envs.single_observation_space, envs.obs_shape[0]
+        inputs = flatdim(envs.single_observation_space)
         self.greedy = args.greedy
         self.memory_size = args.hidden_size if args.memory else 0
         self.memory: Tensor | None = None  # the recurrent state of `act`
-        self.normalizer = make_normalizer(obs_space) if args.normalize_obs else ToFloat32()
+        self.normalizer = make_normalizer(envs) if args.normalize_obs else ToFloat32()
         self.gru = nn.GRUCell(inputs, self.memory_size) if args.memory else None
-        self.head = make_head(envs, args)
+        self.head = make_head(envs.single_action_space, args)
+        self.action_scaler = ActionScaler(envs.single_action_space)
         self.actor = make_mlp(inputs + self.memory_size, args.hidden_size, self.head.size, 0.01)
         self.critic = make_mlp(inputs + self.memory_size, args.hidden_size, 1, 1.0)
 
@@ -257,7 +246,7 @@ class Agent(nn.Module):
         """The envs take controls in [-1, 1]."""
         return 2 * action - 1 if isinstance(self.head, BetaHead) else action
 
-    @torch.no_grad()
+    @compile_if_enabled
     def sample_action(
         self, obs: Tensor, memory: Tensor, action_mask: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -270,7 +259,8 @@ class Agent(nn.Module):
             self.memory = torch.zeros(len(obs), self.memory_size, device=obs.device)
         features, self.memory = self.step_memory(self.normalizer(obs), self.memory)
         policy = self.get_policy(features, action_mask)
-        return self.scale_action(policy.mode if self.greedy else policy.sample())
+        action = policy.mode if self.greedy else policy.sample()
+        return self.action_scaler(self.scale_action(action))
 
 
 class Rollout(NamedTuple):
@@ -297,15 +287,6 @@ class Batch(NamedTuple):
     log_prob: Tensor  # (B, L) under the policy that collected the rollout
     value: Tensor  # (B, L) as estimated before the update
     advantage: Tensor  # (B, L)
-
-
-class RewardScaler(ReturnMoments):
-    """Divides rewards by the standard deviation of the discounted return."""
-
-    def forward(self, reward: Tensor, was_reset: Tensor) -> Tensor:
-        self.update_statistics(convert_to_numpy(reward), convert_to_numpy(was_reset))
-        # The mean bounds the scaled reward when the returns barely vary.
-        return reward / torch.hypot(self.moments.std, self.moments.mean / 10)
 
 
 def compute_gae(
@@ -343,6 +324,7 @@ def compute_value_loss(
     return error.mean()
 
 
+@compile_if_enabled
 def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """Equation 9, negated, and its diagnostics."""
     clip = args.clip_coef
@@ -359,39 +341,29 @@ def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, di
     entropy = policy.entropy().sum(-1).mean()
     loss = policy_loss + args.vf_coef * value_loss - (args.ent_coef or 0) * entropy
     return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "policy_loss": policy_loss.detach(),
+        "value_loss": value_loss.detach(),
+        "entropy": entropy.detach(),
+        "approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "clipfrac": ((ratio - 1).abs() > clip).float().mean(),
     }
 
 
-def take_gradient_step(
-    agent: Agent, optimizer: Optimizer, args: Args, *batch: Tensor
-) -> dict[str, Tensor]:
-    loss, diagnostics = compute_ppo_loss(agent, Batch(*batch), args)
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    optimizer.step()
-    return {name: value.detach() for name, value in diagnostics.items()}
-
-
+@torch.no_grad()
 def collect_rollout(
-    agent: Agent, sample: GraphFunction, obs: np.ndarray, memory: np.ndarray, run: Run, args: Args
-) -> tuple[Rollout, np.ndarray, np.ndarray]:
-    """Collects `num_steps` transitions per environment. Also returns the next obs and memory."""
+    agent: Agent, envs: VectorEnv, inputs: tuple[np.ndarray, ...], run: Run, args: Args
+) -> tuple[Rollout, tuple[np.ndarray, ...]]:
+    """Collects `num_steps` transitions per env. `inputs` are obs, memory and action_mask."""
     steps = []
     for _ in range(args.num_steps):
-        mask = run.envs.action_mask
-        action, next_memory = sample(obs, memory, mask)
-        next_obs, reward, terminated, truncated, info = run.envs.step(agent.scale_action(action))
-        steps.append((obs, memory, mask, action, reward, info["final_obs"], terminated, truncated))
-        obs, memory = next_obs, next_memory * ~info["was_reset"][:, None]
+        tensors = (torch.as_tensor(array, device=args.device) for array in inputs)
+        action, memory = (x.cpu().numpy() for x in agent.sample_action(*tensors))
+        obs, reward, terminated, truncated, info = envs.step(agent.scale_action(action))
+        steps.append((*inputs, action, reward, info["final_obs"], terminated, truncated))
+        inputs = obs, memory * ~info["was_reset"][:, None], info["action_mask"]
         run.record_steps(args.num_envs, info["episodes"])
     columns = (torch.as_tensor(np.array(x), device=args.device) for x in zip(*steps, strict=True))
-    return Rollout(*columns), obs, memory
+    return Rollout(*columns), inputs
 
 
 @torch.no_grad()
@@ -399,16 +371,18 @@ def prepare_batch(agent: Agent, reward_scaler: RewardScaler, rollout: Rollout, a
     """Adds values, log-probabilities and advantages: cheaper in one batch than step by step."""
     shape = rollout.reward.shape
     was_reset = rollout.terminated | rollout.truncated
-    reward = reward_scaler(rollout.reward, was_reset) if args.normalize_reward else rollout.reward
     obs = agent.normalizer(rollout.obs)
     features, memory = agent.step_memory(obs.flatten(0, 1), rollout.memory.flatten(0, 1))
     next_features, _ = agent.step_memory(agent.normalizer(rollout.next_obs).flatten(0, 1), memory)
     policy = agent.get_policy(features.unflatten(0, shape), rollout.action_mask)
     log_prob = policy.log_prob(rollout.action).sum(-1)
     value, next_value = (agent.get_value(x).view(shape) for x in (features, next_features))
-    estimates = convert_to_numpy(reward), convert_to_numpy(value), convert_to_numpy(next_value)
-    ends = convert_to_numpy(rollout.terminated), convert_to_numpy(rollout.truncated)
-    advantage = value.new_tensor(compute_gae(*estimates, *ends, args.gamma, args.gae_lambda))
+    reward = rollout.reward.cpu().numpy()
+    if args.normalize_reward:
+        reward = reward_scaler.normalize_reward(reward, was_reset.cpu().numpy())
+    values = value.cpu().numpy(), next_value.cpu().numpy()
+    ends = rollout.terminated.cpu().numpy(), rollout.truncated.cpu().numpy()
+    advantage = value.new_tensor(compute_gae(reward, *values, *ends, args.gamma, args.gae_lambda))
 
     length = args.sequence_length
     actions = rollout.action_mask, rollout.action
@@ -418,13 +392,19 @@ def prepare_batch(agent: Agent, reward_scaler: RewardScaler, rollout: Rollout, a
     return batch._replace(memory=batch.memory[:, 0])
 
 
-def update_agent(learn: GraphFunction, batch: Batch, args: Args) -> dict[str, Tensor]:
+def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> dict[str, Any]:
     """Runs the epochs in shuffled minibatches. Returns the last epoch's mean diagnostics."""
     for _ in range(args.update_epochs):
-        order = torch.randperm(len(batch.obs), device=args.device)
+        order, results = torch.randperm(len(batch.obs), device=args.device), []
         columns = (column.index_select(0, order).chunk(args.num_minibatches) for column in batch)
-        results = [learn(*minibatch) for minibatch in zip(*columns, strict=True)]
-        means = {name: torch.stack([r[name] for r in results]).mean() for name in results[0]}
+        for minibatch in zip(*columns, strict=True):
+            loss, diagnostics = compute_ppo_loss(agent, Batch(*minibatch), args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            results.append(diagnostics)
+        means = {name: sum(r[name] for r in results) / len(results) for name in results[0]}
         if args.target_kl and means["approx_kl"] > args.target_kl:
             break
     target = batch.value + batch.advantage
@@ -432,34 +412,30 @@ def update_agent(learn: GraphFunction, batch: Batch, args: Args) -> dict[str, Te
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        if args.ent_coef is None:  # a clipped Gaussian would earn a bonus for noise without effect
-            args = replace(
-                args, ent_coef=0.0 if isinstance(envs.single_action_space, Box) else 0.01
-            )
-        step_bytes = 64 * envs.obs_shape[0] + 40 * args.hidden_size
-        require_memory(args.num_steps, args.num_envs * step_bytes, "--num-steps")
-        agent = Agent(envs, args).to(device)
-        reward_scaler = RewardScaler(args.num_envs, args.gamma).to(device)
-        optimizer = FusedAdam(agent.parameters(), args.learning_rate, eps=1e-5)
-        sample = GraphFunction(agent.sample_action, args, to_numpy=True)
-        learn = GraphFunction(partial(take_gradient_step, agent, optimizer, args), args)
-        parts: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        if args.ent_coef is None:  # entropy would raise log_std without changing clipped actions
+            args.ent_coef = 0.0 if isinstance(envs.single_action_space, Box) else 0.01
+        agent = Agent(envs, args).to(args.device)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma, args.preset != "paper")
+        saved: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, **parts) as run:
-            obs, _ = envs.reset(seed=run.seed)
+        with Run(args, envs, agent, on_evaluation, **saved) as run:
+            obs, info = envs.reset(seed=run.seed)
             memory = np.zeros((args.num_envs, agent.memory_size), np.float32)
+            inputs: tuple[np.ndarray, ...] = obs, memory, info["action_mask"]
             while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
-                rollout, obs, memory = collect_rollout(agent, sample, obs, memory, run, args)
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+                rollout, inputs = collect_rollout(agent, envs, inputs, run, args)
                 batch = prepare_batch(agent, reward_scaler, rollout, args)
-                run.log_losses(update_agent(learn, batch, args), learning_rate)
+                losses = update_agent(agent, optimizer, batch, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 # After the update, so that it sees the same inputs as the rollout's policy did.
                 agent.normalizer.update_statistics(rollout.obs.flatten(0, 1))
                 run.save_checkpoint_if_due()

@@ -14,7 +14,7 @@ function ignores from the loss; here they stay, which adds variance but no bias.
 categories, distance features replace their 5x5 convolution, which cannot see a distant target.
 
 The other departures from Schulman et al. are those of ppo_atari.py's `fast` preset, with the reward
-normalisation of ppo_control.py, clipped to [-10, 10]. Advantages are divided by their standard
+normalisation of ppo_control.py. Advantages are divided by their standard
 deviation or 0.1, whichever is larger, and the entropy bonus covers only the discrete choices. The
 Gaussian's log standard deviation is a learned part plus a linear schedule.
 
@@ -22,53 +22,46 @@ Gaussian's log standard deviation is a learned part plus a linear schedule.
 """
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Space, Tuple
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
+    ActionScaler,
     Count,
+    FlattenPixels,
     Fraction,
+    Muon,
     NonNegative,
+    Normalizer,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    RewardScaler,
+    Run,
     ScreenSize,
     Size,
-    parse_args,
-    require_even_minibatches,
-)
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.envs.masks import get_choice_sizes
-from common.envs.multimodal import (
-    CompositeDecoder,
-    MultimodalEncoder,
-    classify_space,
-    format_path,
-    iterate_paths,
-    select_leaves,
-)
-from common.envs.spaces import ARRAY_SPACES
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction, convert_to_numpy
-from common.layers import (
-    FlattenPixels,
-    Normalizer,
-    PixelScaler,
-    ReturnMoments,
     apply_action_mask,
+    compile_if_enabled,
+    evaluate_checkpoint,
+    get_choice_sizes,
     init_orthogonal,
+    iterate_leaves,
+    parse_args,
+    prepare_run,
+    require,
+    require_even_minibatches,
+    run_command,
+    unroll_gru,
 )
-from common.optim import make_optimizer, set_learning_rate
-from common.recurrent import unroll_gru
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command
 
 MAP_CHANNELS = 16  # of a grid's embedding, and of the feature map at full resolution
 INITIAL_LOG_STD, FINAL_LOG_STD = -0.5, -1.6  # of the controls, before the learned part
@@ -78,8 +71,7 @@ MEAN_LIMIT = 1.5  # of a bounded control, which the environment clips to [-1, 1]
 @dataclass
 class Args(PixelArgs):
     algorithm = "ppo_multimodal"
-    env_hint = "convert it with a wrapper, given in --env-wrappers"
-    supports_action_masks = keeps_state = True
+    supports_action_masks = True
     network_flags = (
         *(*PixelArgs.network_flags, "state_keys", "categorical_keys", "stack_state"),
         *("position_head", "hidden_size", "memory"),
@@ -112,39 +104,21 @@ class Args(PixelArgs):
     vf_coef: NonNegative = 0.5  # the weight of the squared value error; CleanRL's is halved
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
     target_kl: Positive | None = None  # skip an update's remaining epochs once the KL exceeds this
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     @property
     def sequence_length(self) -> int:
         return self.bptt_steps if self.memory else 1
 
     def validate_args(self) -> None:
-        self.require_switch(self.memory, "--memory", "bptt_steps")
+        self.reject_inactive_flags(self.memory, "--memory", "bptt_steps")
         length = self.sequence_length
         require(self.num_steps % length == 0, "--num-steps must be a multiple of --bptt-steps")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches, length)
 
-    def make_encoder(self, space: Space) -> MultimodalEncoder:
-        leaves = dict(iterate_paths(space))
-        if keys := [*self.state_keys, *["pixels"] * self.from_pixels]:
-            leaves = select_leaves(leaves, keys, "--state-keys")
-        else:  # a mask that is shaped like the board would otherwise take its position head
-            leaves = {p: leaves[p] for p in leaves if p[:1] != ("action_mask",)} or leaves
-        for path, leaf in leaves.items():
-            require(
-                isinstance(leaf, ARRAY_SPACES),
-                f"the observation's {format_path(path)!r} is a {type(leaf).__name__} space, not an "
-                "array; list the other keys in --state-keys, or encode it in a wrapper",
-            )
-        kinds = {p: classify_space(leaves[p], self.categorical_keys is None) for p in leaves}
-        if self.from_pixels:  # even a frame that is as small as a grid
-            kinds["pixels",] = "image"
-        for path in select_leaves(leaves, self.categorical_keys or (), "--categorical-keys"):
-            kinds[path] = "grid"
-        return MultimodalEncoder(space, kinds, self, self.stack_state)
-
-    def make_decoder(self, space: Space) -> CompositeDecoder | None:
-        return CompositeDecoder(space) if isinstance(space, Dict | Tuple) else None
+    def get_env_config(self) -> Any:
+        """The observation becomes a dict of images, grids and one vector."""
+        return replace(super().get_env_config(), encoding="multimodal", drops_mask_entry=False)
 
 
 def list_entries(obs: Any) -> list[Any]:
@@ -208,7 +182,7 @@ class SpatialEncoder(nn.Module):
         self.frame_stack = args.frame_stack
         self.scaler: nn.Module
         if space.dtype == np.uint8:
-            self.scaler = PixelScaler(space.shape, args.precision)
+            self.scaler = PixelScaler(space.shape, args.precision, may_be_channels_first=False)
         elif space.dtype.kind == "f":
             self.scaler = Normalizer(channels)
         else:
@@ -300,7 +274,7 @@ class PolicyHead(nn.Module):
         """`map_indices` maps a number of options to the encoder whose map has that many cells."""
         super().__init__()
         sizes = get_choice_sizes(actions)
-        boxes = [part for _, part in iterate_paths(actions) if isinstance(part, Box)]
+        boxes = [part for part, _ in iterate_leaves(actions) if isinstance(part, Box)]
         is_bounded = torch.tensor([bool(x) for box in boxes for x in box.bounded_above]).bool()
         is_padding = torch.arange(max(sizes, default=1)) >= torch.tensor(sizes)[:, None]
         option_index = (~is_padding).flatten().cumsum(0).view_as(is_padding) - 1
@@ -333,7 +307,7 @@ class PolicyHead(nn.Module):
 class Agent(nn.Module):
     """An actor and a critic that share the encoders and the memory."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
         hidden, actions = args.hidden_size, envs.single_action_space
         self.greedy, self.use_bfloat16 = args.greedy, args.precision == "bfloat16"
@@ -357,6 +331,7 @@ class Agent(nn.Module):
             for _ in range(2)
         )
         self.policy_head = PolicyHead(actions, map_indices, hidden)
+        self.action_scaler = nn.Identity() if isinstance(actions, Tuple) else ActionScaler(actions)
         self.value_head = init_orthogonal(nn.Linear(hidden, 1), gain=0)  # no reward, no advantage
 
     def get_hidden_weights(self) -> list[Tensor]:
@@ -390,7 +365,7 @@ class Agent(nn.Module):
         policy = self.policy_head(self.actor(features), maps, action_mask)
         return policy, self.value_head(self.critic(features)).squeeze(1), memory
 
-    @torch.no_grad()
+    @compile_if_enabled
     def sample_action(
         self, memory: Tensor, action_mask: Tensor, *obs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -404,7 +379,7 @@ class Agent(nn.Module):
         if self.memory is None or not self.memory_size:
             self.memory = entries[0].new_zeros(entries[0].shape[0], self.memory_size).float()
         policy, _, self.memory = self(entries, self.memory, action_mask)
-        return policy.select_action(self.greedy)
+        return self.action_scaler(policy.select_action(self.greedy))
 
 
 class Batch(NamedTuple):
@@ -418,16 +393,6 @@ class Batch(NamedTuple):
     value: Tensor  # (B, L) as estimated during the rollout
     advantage: Tensor  # (B, L)
     obs: list[Tensor]  # each (B, L, ...)
-
-
-class RewardScaler(ReturnMoments):
-    """Divides rewards by the standard deviation of the discounted return."""
-
-    def forward(self, reward: np.ndarray, was_reset: np.ndarray) -> np.ndarray:
-        self.update_statistics(reward, was_reset)
-        # The mean bounds the scaled reward when the returns barely vary.
-        scale = convert_to_numpy(torch.hypot(self.moments.std, self.moments.mean / 10))
-        return (reward / scale).clip(-10, 10)  # the first sparse reward would be in the hundreds
 
 
 def compute_gae(
@@ -454,6 +419,7 @@ def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor
     return -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
 
 
+@compile_if_enabled
 def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """Equation 9, negated, and its diagnostics."""
     obs, action_mask = [x.flatten(0, 1) for x in batch.obs], batch.action_mask.flatten(0, 1)
@@ -466,57 +432,45 @@ def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, di
 
     policy_loss = compute_policy_loss(ratio, advantage.flatten(), args.clip_coef)
     value_loss = (value - target).square().mean()
-    # A clipped Gaussian would earn a bonus for noise that the environment never receives.
+    # The controls' entropy would raise log_std without changing the clipped actions.
     choice_entropy, control_entropy = policy.compute_entropies()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * choice_entropy
     return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": choice_entropy + control_entropy,
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "policy_loss": policy_loss.detach(),
+        "value_loss": value_loss.detach(),
+        "entropy": (choice_entropy + control_entropy).detach(),
+        "approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
         "explained_variance": 1 - batch.advantage.var() / (target.var() + 1e-8),
     }
 
 
-def take_gradient_step(
-    agent: Agent, optimizer: Optimizer, args: Args, *columns: Tensor
-) -> dict[str, Tensor]:
-    obs_start = len(Batch._fields) - 1  # a graph takes tensors, not lists of them
-    batch = Batch._make([*columns[:obs_start], columns[obs_start:]])
-    loss, diagnostics = compute_ppo_loss(agent, batch, args)
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    optimizer.step()
-    return {name: value.detach() for name, value in diagnostics.items()}
-
-
+@torch.no_grad()
 def collect_rollout(
-    sample: GraphFunction,
-    reward_scaler: RewardScaler,
-    obs: Any,
-    memory: np.ndarray,
-    run: Run,
-    args: Args,
-) -> tuple[Batch, Any, np.ndarray]:
-    """Collects `num_steps` transitions per environment. Also returns the next obs and memory."""
-    envs, steps, shape = run.envs, [], (args.num_steps, args.num_envs)
+    agent: Agent, envs: VectorEnv, reward_scaler: RewardScaler, inputs: Any, run: Run, args: Args
+) -> tuple[Batch, Any]:
+    """Collects `num_steps` transitions per env. `inputs` are memory, action_mask and obs."""
+
+    def sample_action(memory: np.ndarray, mask: np.ndarray, obs: Any) -> list[np.ndarray]:
+        arrays = memory, mask, *list_entries(obs)
+        tensors = (torch.as_tensor(array, device=args.device) for array in arrays)
+        return [x.cpu().numpy() for x in agent.sample_action(*tensors)]
+
+    (memory, mask, obs), steps, shape = inputs, [], (args.num_steps, args.num_envs)
     reward, value, final_value = np.zeros((3, *shape), np.float32)
     terminated, truncated = np.zeros((2, *shape), bool)
     for t in range(args.num_steps):
-        entries, mask = list_entries(obs), envs.action_mask
-        action, log_prob, value[t], next_memory = sample(memory, mask, *entries)
-        obs, reward[t], terminated[t], truncated[t], info = envs.step(action)
+        action, log_prob, value[t], next_memory = sample_action(memory, mask, obs)
+        next_obs, reward[t], terminated[t], truncated[t], info = envs.step(action)
         run.record_steps(args.num_envs, info["episodes"])
-        if truncated[t].any():  # obs is already the first of the next episode
-            _, _, final_value[t], _ = sample(next_memory, mask, *list_entries(info["final_obs"]))
-        steps.append((memory, mask, info["was_reset"], action, log_prob, *entries))
-        memory = next_memory * ~info["was_reset"][:, None]
+        if truncated[t].any():  # next_obs is already the first of the next episode
+            _, _, final_value[t], _ = sample_action(next_memory, mask, info["final_obs"])
+        steps.append((memory, mask, info["was_reset"], action, log_prob, *list_entries(obs)))
+        memory, mask, obs = next_memory * ~info["was_reset"][:, None], info["action_mask"], next_obs
 
-    _, _, last_value, _ = sample(memory, envs.action_mask, *list_entries(obs))
+    _, _, last_value, _ = sample_action(memory, mask, obs)
     next_value = np.where(truncated, final_value, np.vstack([value[1:], last_value]))
-    reward = reward_scaler(reward, terminated | truncated).astype(np.float32)
+    reward = reward_scaler.normalize_reward(reward, terminated | truncated)
     advantage = compute_gae(
         reward, value, next_value, terminated, truncated, args.gamma, args.gae_lambda
     )
@@ -528,72 +482,79 @@ def collect_rollout(
 
     columns = list(map(split_sequences, zip(*steps, strict=True)))
     estimates = map(split_sequences, (value, advantage))
-    return Batch._make([*columns[:5], *estimates, columns[5:]]), obs, memory
+    return Batch._make([*columns[:5], *estimates, columns[5:]]), (memory, mask, obs)
 
 
-def update_agent(learn: GraphFunction, batch: Batch, args: Args) -> dict[str, Tensor]:
+def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -> dict[str, Any]:
     """Runs the epochs in shuffled minibatches. Returns the last epoch's mean diagnostics."""
     for _ in range(args.update_epochs):
-        order = torch.randperm(len(batch.action), device=args.device)
-        results = [
-            learn(*(column.index_select(0, rows) for column in (*batch[:-1], *batch.obs)))
-            for rows in order.chunk(args.num_minibatches)
-        ]
-        means = {name: torch.stack([r[name] for r in results]).mean() for name in results[0]}
+        order, results = torch.randperm(len(batch.action), device=args.device), []
+        for rows in order.chunk(args.num_minibatches):
+            obs = [entry.index_select(0, rows) for entry in batch.obs]
+            minibatch = Batch._make([*(x.index_select(0, rows) for x in batch[:-1]), obs])
+            loss, diagnostics = compute_ppo_loss(agent, minibatch, args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            results.append(diagnostics)
+        means = {name: sum(r[name] for r in results) / len(results) for name in results[0]}
         if args.target_kl and means["approx_kl"] > args.target_kl:
             break
     return means
 
 
-def validate_inputs(envs: AgentVectorEnv, args: Args) -> None:
-    """Refuses flags that this environment gives no effect, and a rollout that exceeds memory."""
-    spaces = list_entries(envs.single_observation_space)
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    weights, lr = agent.parameters(), args.learning_rate
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, lr, eps=1e-5, fused=True)
+    hidden = agent.get_hidden_weights()  # Muon leaves the other weights to Adam
+    return Muon(weights, hidden, lr, eps=1e-5, precision=args.precision)
+
+
+def validate_inputs(envs: VectorEnv, args: Args) -> None:
+    """Refuses flags that have no effect on this environment."""
     has_keys = isinstance(envs.single_observation_space, Dict)
     key_flags = ("state_keys", "categorical_keys", "stack_state")
-    args.require_switch(has_keys, "observation keys, which emulators lack", *key_flags)
-    has_images = any(len(x.shape) == 3 and x.dtype != np.int16 for x in spaces)
-    args.require_switch(has_images, "an image in the observation", "screen_size", "grayscale")
+    args.reject_inactive_flags(has_keys, "observation keys, which emulators lack", *key_flags)
+    spaces = list_entries(envs.single_observation_space)
+    has_image = any(len(x.shape) == 3 and x.dtype != np.int16 for x in spaces)
+    args.reject_inactive_flags(has_image, "an image in the observation", "screen_size", "grayscale")
+    is_stacked = args.frame_stack > 1 and args.is_explicit("frame_stack")
     require(
-        has_images or args.stack_state or args.frame_stack == 1 or "frame_stack" in args.implicit,
+        has_image or args.stack_state or not is_stacked,
         "--frame-stack stacks images, and the observation has none; add --stack-state",
     )
-    # Three copies of each observation, and a minibatch's activations.
-    obs_bytes = sum(x.low.nbytes for x in spaces)
-    input_count = sum(x.low.size + 3 * MAP_CHANNELS * math.prod(x.shape[:-1]) for x in spaces)
-    activation_bytes = 8 * (input_count + envs.num_actions + 8 * args.hidden_size)
-    step_bytes = 3 * obs_bytes + activation_bytes // args.num_minibatches
-    require_memory(args.num_steps, args.num_envs * step_bytes, "--num-steps")
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
         validate_inputs(envs, args)
-        agent = Agent(envs, args).to(device)
+        agent = Agent(envs, args).to(args.device)
+        optimizer = make_optimizer(agent, args)
         reward_scaler = RewardScaler(args.num_envs, args.gamma)
-        optimizer = make_optimizer(agent, agent.get_hidden_weights(), args, eps=1e-5)
-        sample = GraphFunction(agent.sample_action, args, to_numpy=True)
-        learn = GraphFunction(partial(take_gradient_step, agent, optimizer, args), args)
-        parts: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+        saved: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, **parts) as run:
-            obs, _ = envs.reset(seed=run.seed)
+        with Run(args, envs, agent, on_evaluation, **saved) as run:
+            obs, info = envs.reset(seed=run.seed)
             memory = np.zeros((args.num_envs, agent.memory_size), np.float32)
-            collect = partial(collect_rollout, sample, reward_scaler, run=run, args=args)
+            inputs = memory, info["action_mask"], obs
             while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
                 log_std = FINAL_LOG_STD + (INITIAL_LOG_STD - FINAL_LOG_STD) * run.remaining_fraction
                 agent.policy_head.log_std_offset.fill_(log_std)
-                if run.step == 0 and run.is_new_env:  # a rollout only for the input statistics
-                    batch, obs, memory = collect(obs, memory)
+                if run.is_new_env:  # a rollout only for the input statistics
+                    batch, inputs = collect_rollout(agent, envs, reward_scaler, inputs, run, args)
                     agent.update_statistics(batch.obs, is_first=True)
-                batch, obs, memory = collect(obs, memory)
-                run.log_losses(update_agent(learn, batch, args), learning_rate)
+                batch, inputs = collect_rollout(agent, envs, reward_scaler, inputs, run, args)
+                losses = update_agent(agent, optimizer, batch, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 # After the update, so that it sees the same inputs as the rollout's policy did.
                 agent.update_statistics(batch.obs)
                 run.save_checkpoint_if_due()

@@ -26,67 +26,61 @@ lambda; and a higher entropy bonus.
     python ppo_retro.py --evaluate runs/sonic --env-id contest-test
 """
 
-import copy
-import json
-from collections import defaultdict, deque
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from statistics import fmean, pstdev
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from common.args import (
+from common import (
     Count,
     EpisodeCount,
+    FlattenPixels,
     Fraction,
+    LevelLogger,
+    Muon,
     NonNegative,
     PixelArgs,
+    PixelScaler,
     Positive,
+    Result,
+    RewardScaler,
+    Run,
+    Scope,
     ScreenSize,
     Size,
-    parse_args,
-    require_even_minibatches,
-)
-from common.checkpoint import read_checkpoint, rename_keys
-from common.env_ids import PROCGEN_ID, RETRO_ID
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.envs.procgen import get_held_out_kwargs, get_level_range
-from common.envs.retro import Level, find_levels
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint, evaluate_policy
-from common.graphs import GraphFunction
-from common.layers import (
-    FlattenPixels,
-    PixelScaler,
-    ReturnMoments,
+    accelerate_rollout,
+    compile_if_enabled,
+    count_features,
+    evaluate_checkpoint,
+    evaluate_levels,
     init_orthogonal,
-    require_screen_size,
+    is_procgen,
+    parse_args,
+    prepare_run,
+    require_even_minibatches,
+    run_command,
+    validate_test_levels,
 )
-from common.optim import make_optimizer, set_learning_rate
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, require_memory, run_command, use_threads
 
 
 @dataclass
 class Args(PixelArgs):
     algorithm = "ppo_retro"
-    env_hint = "use ppo_control.py for state vectors, and ppo_multimodal.py for anything else"
     network_flags = (*PixelArgs.network_flags, "network")
     resume_flags = (*PixelArgs.resume_flags, "optimizer")
-    env_id_flags = (*PixelArgs.env_id_flags, "test_levels")
-    env_flags = (*PixelArgs.env_flags, "test_levels")
-    evaluation_flags = (*PixelArgs.evaluation_flags, "test_levels")
 
     preset: Literal["fast", "procgen", "paper"] = "fast"  # Procgen's ids default to procgen
     env_id: str = "Airstriker-Genesis-v0"  # or a game,state CSV, contest-train or a Procgen id
-    test_levels: str | None = None  # held-out levels, named like --env-id, to evaluate on
+    # held-out levels, named like --env-id, to evaluate on
+    test_levels: Annotated[str | None, Scope.ENV | Scope.IMPORT | Scope.EVALUATION] = None
     eval_episodes: EpisodeCount = 4  # per console level, or in all for Procgen; 0 skips it
     total_timesteps: Count = 500_000  # agent steps, summed over all environments
     screen_size: ScreenSize = 42  # frames are resized to a square of this side
@@ -109,19 +103,15 @@ class Args(PixelArgs):
     vf_coef: NonNegative = 1.0  # the weight of the squared value error; CleanRL's is halved
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
     target_kl: Positive | None = None  # skip an update's remaining epochs once the KL exceeds this
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
-    def select_preset(self) -> str | None:
-        return "procgen" if PROCGEN_ID.fullmatch(self.env_id) else None
+    def get_defaults(self) -> dict[str, Any]:
+        return {"preset": "procgen"} if is_procgen(self.env_id) else {}
 
     def validate_args(self) -> None:
-        self.require_switch(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
-        require(self.eval_episodes or not self.test_levels, "--test-levels needs --eval-episodes")
-
-    @staticmethod
-    def migrate_format_1(checkpoint: dict) -> None:
-        rename_keys(checkpoint.get("parts", {}), {"scaler": "reward_scaler"})
+        validate_test_levels(self)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -191,38 +181,38 @@ class WhitenedConv2d(nn.Conv2d):
         return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
 
 
-def make_encoder(obs_shape: tuple[int, ...], network: str) -> nn.Module:
-    size, _, channels = obs_shape
-    convolutions, hidden = NETWORKS[network]
-    require_screen_size(size, convolutions)
+def make_encoder(input_shape: tuple[int, ...], network: str) -> nn.Module:
+    """From frames (B, C, H, W) to features. Each layer starts with orthogonal weights."""
+    (convolutions, hidden), channels = NETWORKS[network], input_shape[0]
     is_pooled = network == "whitened"
     layers: list[nn.Module] = []
     for filters, kernel, stride in convolutions:
         convolution = WhitenedConv2d if is_pooled and not layers else nn.Conv2d
         layers += [init_orthogonal(convolution(channels, filters, kernel, stride, int(is_pooled)))]
-        channels, size = filters, (size + 2 * is_pooled - kernel) // stride + 1
         if is_pooled:  # what is learned about an object then also holds at nearby positions
             layers += [nn.MaxPool2d(3, stride=2, padding=1)]
-            size = (size + 1) // 2
         layers += [nn.ReLU(inplace=True)]
-    layers += [FlattenPixels(), init_orthogonal(nn.Linear(channels * size**2, hidden))]
-    if network != "nature":
-        layers += [nn.LayerNorm(hidden)]
+        channels = filters
+    linear = init_orthogonal(nn.Linear(count_features(layers, input_shape), hidden))
+    layers += [FlattenPixels(), linear] + [nn.LayerNorm(hidden)] * (network != "nature")
     encoder: Any = nn.Sequential(*layers, nn.ReLU(inplace=True))
-    return encoder.to(memory_format=torch.channels_last)
+    return encoder.to(memory_format=torch.channels_last)  # the faster layout for convolutions
 
 
 class Agent(nn.Module):
     """An actor and a critic on one shared encoder."""
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
         self.greedy = args.greedy
         self.use_bfloat16 = args.precision == "bfloat16"
-        self.scaler = PixelScaler(envs.obs_shape, args.precision)
-        self.encoder = make_encoder(envs.obs_shape, args.network)
+        # From uint8 to floats of order 1, without the mean frame once that has been fitted.
+        self.scaler = PixelScaler(envs.single_observation_space.shape, args.precision)
+        self.encoder = make_encoder(self.scaler.output_shape, args.network)
         _, hidden = NETWORKS[args.network]
-        self.actor = init_orthogonal(nn.Linear(hidden, envs.num_actions), gain=0.01)
+        self.actor = init_orthogonal(
+            nn.Linear(hidden, flatdim(envs.single_action_space)), gain=0.01
+        )
         self.critic = init_orthogonal(nn.Linear(hidden, 1), gain=1)
 
     def fit_input_statistics(self, obs: Tensor, frame_stack: int) -> None:
@@ -238,7 +228,7 @@ class Agent(nn.Module):
         features = features.float()  # the probability ratio needs more precision than bfloat16's
         return Categorical(logits=self.actor(features)), self.critic(features).squeeze(1)
 
-    @torch.no_grad()
+    @compile_if_enabled
     def sample_action(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         policy, value = self(obs)
         action = policy.sample()
@@ -255,14 +245,6 @@ class Batch(NamedTuple):
     log_prob: Tensor  # (B,) under the policy that collected the rollout
     value: Tensor  # (B,) as estimated during the rollout
     advantage: Tensor  # (B,)
-
-
-class RewardScaler(ReturnMoments):
-    """Divides rewards by the standard deviation of the discounted return, and clips outliers."""
-
-    def forward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:  # all (T, N)
-        self.update_statistics(reward, done)
-        return (reward / self.moments.std.item()).clip(-10, 10)
 
 
 def compute_gae(
@@ -283,14 +265,14 @@ def compute_gae(
     return advantage
 
 
-def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+def compute_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """Equation 7, negated: moving the ratio further than `clip` from 1 does not lower the loss."""
     clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
     return -torch.min(ratio * advantage, clipped_ratio * advantage).mean()
 
 
 def compute_value_loss(
-    value: Tensor, old_value: Tensor, target: Tensor, clip: Tensor | None
+    value: Tensor, old_value: Tensor, target: Tensor, clip: float | None
 ) -> Tensor:
     """The squared error of equation 9; with `clip`, the maximum of it and its clipped form."""
     error = (value - target).square()
@@ -300,10 +282,10 @@ def compute_value_loss(
     return error.mean()
 
 
-def compute_ppo_loss(
-    agent: Agent, batch: Batch, clip: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
+@compile_if_enabled
+def compute_ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """Equation 9, negated, and its diagnostics."""
+    clip = args.clip_coef
     policy, value = agent(batch.obs)
     log_ratio = policy.log_prob(batch.action) - batch.log_prob
     ratio = log_ratio.exp()
@@ -316,153 +298,19 @@ def compute_ppo_loss(
     entropy = policy.entropy().mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "policy_loss": policy_loss.detach(),
+        "value_loss": value_loss.detach(),
+        "entropy": entropy.detach(),
+        "approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "clipfrac": ((ratio - 1).abs() > clip).float().mean(),
         "explained_variance": 1 - batch.advantage.var() / (target.var() + 1e-8),
     }
 
 
-def take_gradient_step(
-    agent: Agent, optimizer: Optimizer, args: Args, clip: Tensor, *batch: Tensor
-) -> dict[str, Tensor]:
-    loss, diagnostics = compute_ppo_loss(agent, Batch(*batch), clip, args)
-    optimizer.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
-    optimizer.step()
-    return {name: value.detach() for name, value in diagnostics.items()}
-
-
-def get_levels(args: Args) -> list[Level]:
-    """The console levels. An env_factory has none, and Procgen too many to treat one by one."""
-    if args.env_factory or PROCGEN_ID.fullmatch(args.env_id):
-        return []
-    require(
-        RETRO_ID.fullmatch(args.env_id),
-        f"{args.env_id} is no stable-retro game, such as Airstriker-Genesis, no Procgen game, such "
-        "as envpool:StarpilotEasy-v0, no .csv file and not contest-train or contest-test; use "
-        f"ppo_atari.py for plain images, or {args.env_hint}",
-    )
-    return find_levels(args.env_id, args.get_env_kwargs())
-
-
-class LevelLogger:
-    """Logs the returns of each console level."""
-
-    def __init__(self, args: Args) -> None:
-        self.levels = get_levels(args)
-        self.returns: dict[Level, deque[float]] = defaultdict(lambda: deque(maxlen=20))
-
-    def log_episodes(self, info: dict[str, Any], run: Run) -> None:
-        for episode in info["episodes"] if self.levels else []:
-            level = self.levels[info["env_infos"][episode.env_index]["level"]]
-            self.returns[level].append(episode.score)
-            scalars = {f"levels/{level}": episode.score}
-            if len(self.returns) == len(self.levels):
-                # Short episodes dominate charts/episodic_return. Here each level has equal weight.
-                scalars["charts/mean_over_levels"] = fmean(map(fmean, self.returns.values()))
-            run.logger.log_scalars(scalars, run.step)
-
-
-def has_replaced_levels(args: Args) -> bool:
-    """True if levels were typed with a saved run, so that its --test-levels no longer apply."""
-    if "test_levels" not in args.implicit or args.resume:
-        return False
-    if PROCGEN_ID.fullmatch(args.env_id) and "env_kwargs" not in args.implicit:
-        return True
-    return bool(args.evaluate) and "env_id" not in args.implicit
-
-
-def get_test_args(args: Args) -> Args:
-    """The settings for evaluation: on --test-levels, if there are any."""
-    if not args.test_levels:
-        return args
-    kwargs = {k: v for k, v in args.get_env_kwargs().items() if k != "state"}
-    if PROCGEN_ID.fullmatch(args.test_levels):
-        kwargs = get_held_out_kwargs(kwargs)
-    return replace(args, env_id=args.test_levels, env_kwargs=json.dumps(kwargs), env_factory=None)
-
-
-def print_level_table(results: dict[str, Any]) -> None:
-    print("| Level | Score | Steps |\n|---|---|---|")
-    for name, result in results.items():
-        score = f"{result['mean']:.1f} +/- {result['std']:.1f}"
-        print("|", name.replace("|", "\\|"), f"| {score} | {fmean(result['lengths']):.0f} |")
-
-
-def evaluate_levels(
-    agent: nn.Module, args: Args, video_path: Path | None = None, **options: Any
-) -> dict[str, Any]:
-    """Evaluates on the test levels. A periodic evaluation has no `video_path`, and no table."""
-    test_args = get_test_args(args)
-    if get_levels(test_args):
-        return evaluate_console_levels(agent, test_args, video_path, **options)
-    result = evaluate_policy(agent, test_args, video_path, **options)
-    if video_path and test_args is not args:  # the gap between the two measures memorisation
-        training_result = evaluate_policy(agent, args, **options)
-        print_level_table({"training levels": training_result, "test levels": result})
-        result |= {"env_id": test_args.env_id, "training_levels": training_result}
-    return result
-
-
-def evaluate_console_levels(
-    agent: nn.Module, args: Args, video_path: Path | None, **options: Any
-) -> dict[str, Any]:
-    """Runs --eval-episodes episodes on each level. The video shows the first."""
-    results = {}
-    for index, level in enumerate(get_levels(args)):
-        kwargs = json.dumps(args.get_env_kwargs() | {"state": level.state})
-        level_args = replace(args, env_id=level.game, env_kwargs=kwargs)
-        level_args.capture_video &= index == 0
-        if not (result := evaluate_policy(agent, level_args, video_path, **options)):
-            return {}
-        results[str(level)] = result
-    returns = [score for result in results.values() for score in result["returns"]]
-    lengths = [length for result in results.values() for length in result["lengths"]]
-    overall = dict(returns=returns, lengths=lengths, mean=fmean(returns), std=pstdev(returns))
-    if video_path:
-        print_level_table(results | {"mean": overall})
-    return overall | {"env_id": args.env_id, "levels": results}
-
-
-def validate_test_levels(args: Args) -> None:
-    """Raises before training if the agent could not be evaluated on --test-levels."""
-    test_args = get_test_args(args)
-    require(
-        args.env_factory
-        or bool(PROCGEN_ID.fullmatch(args.env_id)) == bool(PROCGEN_ID.fullmatch(test_args.env_id)),
-        "--env-id and --test-levels must both be Procgen ids, such as envpool:StarpilotEasy-v0, "
-        "or both console levels",
-    )
-    if levels := get_levels(args):
-        require(
-            levels[0].rules.buttons == get_levels(test_args)[0].rules.buttons,
-            "--test-levels have other buttons than --env-id; set buttons in --env-kwargs",
-        )
-    elif PROCGEN_ID.fullmatch(test_args.env_id):
-        level_range = get_level_range(args.get_env_kwargs())
-        if args.evaluate:  # typed levels would be reported as the training levels
-            saved = read_checkpoint(args.evaluate)["args"]
-            saved_range = get_level_range(json.loads(saved["env_kwargs"]))
-            require(
-                (args.env_id, level_range) == (saved["env_id"], saved_range),
-                f"the run was trained on {saved['env_id']} with --env-kwargs "
-                f"{saved['env_kwargs']}; to evaluate other levels, drop --test-levels",
-            )
-        require(
-            level_range or test_args.env_id != args.env_id,
-            "training uses every level, so none is left for --test-levels; train with "
-            """--env-kwargs '{"num_levels": 200}'""",
-        )
-        make_envs(test_args, 1).close()
-
-
-@use_threads(1)  # torch's idle threads would spin on the cores that the emulator needs
+@torch.no_grad()
 def collect_rollout(
-    sample: GraphFunction,
+    agent: Agent,
+    envs: VectorEnv,
     reward_scaler: RewardScaler,
     levels: LevelLogger,
     obs: np.ndarray,
@@ -470,24 +318,30 @@ def collect_rollout(
     args: Args,
 ) -> tuple[Batch, np.ndarray]:
     """Collects `num_steps` transitions from each environment. Also returns the next observation."""
-    envs, shape = run.envs, (args.num_steps, args.num_envs)
-    observations = np.empty(shape + envs.obs_shape, np.uint8)
+
+    def sample_action(obs: np.ndarray) -> list[np.ndarray]:
+        results = agent.sample_action(torch.as_tensor(obs, device=args.device))
+        return [x.cpu().numpy() for x in results]
+
+    shape = (args.num_steps, args.num_envs)
+    observations = np.empty((args.num_steps, *obs.shape), np.uint8)
     action = np.empty(shape, np.int64)
     log_prob, value, reward, final_value = np.zeros((4, *shape), np.float32)
     terminated, truncated = np.zeros((2, *shape), bool)
-    for t in range(args.num_steps):
-        observations[t] = obs
-        action[t], log_prob[t], value[t] = sample(obs)
-        # The reward is shaped in common/envs/retro.py, and a lost life counts as terminated.
-        obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
-        run.record_steps(args.num_envs, info["episodes"])
-        levels.log_episodes(info, run)
-        if truncated[t].any():  # obs is already the first of the next episode
-            _, _, final_value[t] = sample(info["final_obs"])
+    with accelerate_rollout(args.device):
+        for t in range(args.num_steps):
+            observations[t] = obs
+            action[t], log_prob[t], value[t] = sample_action(obs)
+            # The game's rules shape the reward, and a lost life counts as terminated.
+            obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
+            run.record_steps(args.num_envs, info["episodes"])
+            levels.log_episodes(info, run)
+            if truncated[t].any():  # obs is already the first of the next episode
+                _, _, final_value[t] = sample_action(info["final_obs"])
+        _, _, last_value = sample_action(obs)
 
     if args.normalize_reward:
-        reward = reward_scaler(reward, terminated | truncated)
-    _, _, last_value = sample(obs)
+        reward = reward_scaler.normalize_reward(reward, terminated | truncated)
     next_value = np.where(truncated, final_value, np.vstack([value[1:], last_value]))
     advantage = compute_gae(
         reward, value, next_value, terminated, truncated, args.gamma, args.gae_lambda
@@ -496,56 +350,61 @@ def collect_rollout(
     return Batch(*(torch.as_tensor(x, device=args.device).flatten(0, 1) for x in columns)), obs
 
 
-def update_agent(learn: GraphFunction, rollout: Batch, args: Args) -> dict[str, Tensor]:
+def update_agent(agent: Agent, optimizer: Optimizer, rollout: Batch, args: Args) -> dict[str, Any]:
     """Runs the epochs in shuffled minibatches. Returns the last epoch's mean diagnostics."""
     for _ in range(args.update_epochs):
-        order = torch.randperm(len(rollout.obs), device=args.device)
-        results = [
-            learn(args.clip_coef, *(column.index_select(0, rows) for column in rollout))
-            for rows in order.chunk(args.num_minibatches)
-        ]
-        means = {name: torch.stack([r[name] for r in results]).mean() for name in results[0]}
+        order, results = torch.randperm(len(rollout.obs), device=args.device), []
+        for rows in order.chunk(args.num_minibatches):
+            batch = Batch(*(column.index_select(0, rows) for column in rollout))
+            loss, diagnostics = compute_ppo_loss(agent, batch, args)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+            results.append(diagnostics)
+        means = {name: sum(r[name] for r in results) / len(results) for name in results[0]}
         if args.target_kl and means["approx_kl"] > args.target_kl:
             break
     return means
 
 
-def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
-) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.test_levels and has_replaced_levels(args):
-        print("evaluation uses the levels of --env-id and --env-kwargs, not --test-levels")
-        args = replace(args, test_levels=None)
-    if args.test_levels:
-        validate_test_levels(args)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent, evaluate_levels)
-    levels = LevelLogger(args)
-    require_memory(args.num_steps, 3 * args.num_envs * args.obs_bytes, "--num-steps")
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent = Agent(envs, args).to(device)
-        optimizer = make_optimizer(agent, agent.encoder.parameters(), args, eps=1e-5)
-        # A copy acts, so that the weights are cast to bfloat16 once per rollout, not once per step.
-        rollout_agent = copy.deepcopy(agent)
-        rollout_agent.encoder.to(getattr(torch, args.precision))
-        sample = GraphFunction(rollout_agent.sample_action, args, to_numpy=True)
-        learn = GraphFunction(partial(take_gradient_step, agent, optimizer, args), args)
-        reward_scaler = RewardScaler(args.num_envs, args.gamma)
-        parts: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    weights, lr = agent.parameters(), args.learning_rate
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, lr, eps=1e-5, fused=True)
+    hidden = agent.encoder.parameters()  # Muon leaves the other weights to Adam
+    return Muon(
+        weights, hidden, lr, eps=1e-5, weight_decay=args.weight_decay, precision=args.precision
+    )
 
-        with Run(args, envs, agent, on_evaluation, evaluate=evaluate_levels, **parts) as run:
+
+def train(
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
+) -> Result:
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent, evaluate_levels)
+        levels = LevelLogger(args)
+        agent = Agent(envs, args).to(args.device)
+        optimizer = make_optimizer(agent, args)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma, args.preset != "paper")
+        saved: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+
+        with Run(args, envs, agent, on_evaluation, evaluate=evaluate_levels, **saved) as run:
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
-                learning_rate = run.anneal_value(args.learning_rate, args.anneal_lr)
-                set_learning_rate(optimizer, learning_rate)
-                # Fine-tuning keeps the input statistics that the weights were trained with.
-                if args.network != "nature" and run.step == 0 and not run.init_from:
-                    rollout, obs = collect_rollout(sample, reward_scaler, levels, obs, run, args)
-                    agent.fit_input_statistics(rollout.obs, args.frame_stack)
-                rollout_agent.load_state_dict(agent.state_dict())
-                rollout, obs = collect_rollout(sample, reward_scaler, levels, obs, run, args)
-                run.log_losses(update_agent(learn, rollout, args), learning_rate)
+                if args.anneal_lr:
+                    optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+                # Fine-tuning on other levels keeps the statistics that the weights were trained on.
+                if args.network != "nature" and run.is_new_env:
+                    warmup, obs = collect_rollout(
+                        agent, envs, reward_scaler, levels, obs, run, args
+                    )
+                    agent.fit_input_statistics(warmup.obs, args.frame_stack)
+                rollout, obs = collect_rollout(agent, envs, reward_scaler, levels, obs, run, args)
+                losses = update_agent(agent, optimizer, rollout, args)
+                run.log_losses(losses, optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
     return run.evaluate_and_summarize()

@@ -19,49 +19,54 @@ actor. Its networks are far smaller than theirs, and take few, large steps with 
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, flatdim
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from common.args import (
+from common import (
+    ActionScaler,
     Count,
     Fraction,
+    Muon,
     Natural,
     NonNegative,
+    Normalizer,
     Positive,
     Precision,
+    Result,
+    RewardScaler,
+    Run,
     RunArgs,
     Size,
+    ToFloat32,
+    compile_if_enabled,
+    evaluate_checkpoint,
     parse_args,
+    prepare_run,
+    require,
+    require_actions,
+    require_memory,
+    run_command,
 )
-from common.envs import AgentVectorEnv, EnvFactory, make_envs
-from common.errors import require
-from common.evaluation import Result, evaluate_checkpoint
-from common.graphs import GraphFunction
-from common.layers import Normalizer, ToFloat32
-from common.optim import make_optimizer
-from common.run import EvaluationHook, Run, prepare_args
-from common.runtime import configure_runtime, count_available_cores, require_memory, run_command
 
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 # The distributional critics' support is [-V_MAX, V_MAX]. Rewards are scaled so that the largest
 # discounted sum so far is SCALED_MAX_RETURN, which leaves a margin for a better policy.
 ATOM_COUNT, V_MAX, SCALED_MAX_RETURN = 51, 5.0, 4.0
-RETURN_EPSILON = 1e-20  # avoids a division by 0 before the first reward
 
 
 @dataclass
 class Args(RunArgs):
     algorithm = "sac_continuous"
-    env_hint = "use ppo_control.py for vectors, else ppo_atari.py or ppo_multimodal.py"
     network_flags = ("hidden_sizes", "layer_norm", "normalize_obs", "distributional", "alpha")
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
@@ -87,15 +92,10 @@ class Args(RunArgs):
     alpha: Positive = 0.01  # the initial temperature: the weight of the entropy
     target_entropy: float = -0.5  # per action dimension; the temperature is tuned to keep it
     policy_frequency: Count = 2  # updates of the critics per update of the actor
-    graphs: bool = True  # replay recorded tensor operations; --no-graphs is for debugging
-
-    def get_default_threads(self) -> int:
-        """Only large matrix products gain from more threads."""
-        is_large = self.batch_size * math.prod(self.hidden_sizes) >= 2**23
-        return min(count_available_cores(), 4) if is_large else 1
+    graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     def validate_args(self) -> None:
-        self.require_switch(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         require(
             self.target_entropy < math.log(2),
             "--target-entropy must be below 0.69, the entropy of a uniform action in [-1, 1]",
@@ -168,23 +168,20 @@ class Agent(nn.Module):
     """
 
     support: Tensor  # the return that each atom stands for
-    max_return: Tensor  # the largest absolute discounted sum of rewards so far
 
-    def __init__(self, envs: AgentVectorEnv, args: Args) -> None:
+    def __init__(self, envs: VectorEnv, args: Args) -> None:
         super().__init__()
-        actions = envs.single_action_space
-        require(
-            isinstance(actions, Box) and actions.is_bounded(),
-            "these actions are not a Box with finite bounds; use ppo_control.py",
-        )
+        require_actions(envs.single_action_space, Box)
+        obs_size = flatdim(envs.single_observation_space)
+        action_size = flatdim(envs.single_action_space)
+        self.action_scaler = ActionScaler(envs.single_action_space)
         self.greedy = args.greedy
-        self.normalizer = Normalizer(*envs.obs_shape) if args.normalize_obs else ToFloat32()
-        self.actor = Network(envs.obs_shape[0], 2 * envs.num_actions, args)
-        sizes = envs.obs_shape[0] + envs.num_actions, ATOM_COUNT if args.distributional else 1
+        self.normalizer = Normalizer(obs_size) if args.normalize_obs else ToFloat32()
+        self.actor = Network(obs_size, 2 * action_size, args)
+        sizes = obs_size + action_size, ATOM_COUNT if args.distributional else 1
         self.critics = nn.ModuleList(Network(*sizes, args) for _ in range(2))
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.register_buffer("support", torch.linspace(-V_MAX, V_MAX, ATOM_COUNT), persistent=False)
-        self.register_buffer("max_return", torch.tensor(RETURN_EPSILON))
 
     def rsample_action(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """From normalised observations to an action that gradients flow through, and log_prob."""
@@ -196,14 +193,16 @@ class Agent(nn.Module):
         """From the critics' outputs (2, B, atoms or 1) to (2, B)."""
         return outputs.softmax(2) @ self.support if outputs.shape[2] > 1 else outputs.squeeze(2)
 
-    @torch.no_grad()
+    @compile_if_enabled
     def sample_action(self, obs: Tensor) -> Tensor:
         return self.rsample_action(self.normalizer(obs))[0]
 
     def act(self, obs: Tensor) -> Tensor:
-        if not self.greedy:
-            return self.sample_action(obs)
-        return self.actor(self.normalizer(obs)).chunk(2, dim=1)[0].tanh()
+        """For evaluation."""
+        inputs = self.normalizer(obs)
+        if self.greedy:
+            return self.action_scaler(self.actor(inputs).chunk(2, dim=1)[0].tanh())
+        return self.action_scaler(self.rsample_action(inputs)[0])
 
 
 def apply_critics(critics: nn.ModuleList, inputs: Tensor, action: Tensor) -> Tensor:
@@ -284,32 +283,22 @@ def compute_td_target(agent: Agent, target: nn.ModuleList, batch: Batch, args: A
     entropy_bonus = -discount * agent.log_alpha.exp() * log_prob
     if not args.distributional:
         return batch.reward + entropy_bonus + discount * q_values.amin(dim=0)
-    reward = batch.reward / agent.max_return * SCALED_MAX_RETURN
     probs = torch.where((q_values[0] < q_values[1])[:, None], outputs[0], outputs[1]).softmax(1)
-    return project_distribution(probs, reward + entropy_bonus, discount, agent.support)
+    return project_distribution(probs, batch.reward + entropy_bonus, discount, agent.support)
 
 
-def update_critics(
-    agent: Agent, target: nn.ModuleList, optimizer: Optimizer, args: Args, *columns: Tensor
-) -> dict[str, Tensor]:
-    batch = Batch(*columns)
-    agent.normalizer.update_statistics(batch.obs)
+@compile_if_enabled
+def compute_critic_loss(agent: Agent, target: nn.ModuleList, batch: Batch, args: Args) -> Tensor:
     outputs = apply_critics(agent.critics, agent.normalizer(batch.obs), batch.action)
     td_target = compute_td_target(agent, target, batch, args)
     if args.distributional:  # a cross-entropy
-        loss = -(td_target * outputs.log_softmax(2)).sum(2).mean()
-    else:
-        loss = (outputs.squeeze(2) - td_target).square().mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    with torch.no_grad():  # target += tau * (critics - target), for all weights in one call
-        torch._foreach_lerp_(list(target.parameters()), list(agent.critics.parameters()), args.tau)
-    return {"critic_loss": loss.detach()}
+        return -(td_target * outputs.log_softmax(2)).sum(2).mean()
+    return (outputs.squeeze(2) - td_target).square().mean()
 
 
-def update_actor(agent: Agent, optimizer: Optimizer, args: Args, obs: Tensor) -> dict[str, Tensor]:
-    """Equation 7 for the actor, and equation 18 for the temperature."""
+@compile_if_enabled
+def compute_actor_loss(agent: Agent, obs: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """Equation 7 for the actor plus equation 18 for the temperature, and diagnostics."""
     inputs, alpha = agent.normalizer(obs), agent.log_alpha.detach().exp()
     action, log_prob = agent.rsample_action(inputs)
     q_values = agent.get_q_values(apply_critics(agent.critics, inputs, action))
@@ -317,75 +306,90 @@ def update_actor(agent: Agent, optimizer: Optimizer, args: Args, obs: Tensor) ->
     entropy = -log_prob.detach().mean()
     # The temperature falls while the entropy is above its target, and rises while it is below.
     alpha_loss = agent.log_alpha * (entropy - args.target_entropy * action.shape[1])
+    diagnostics = {"q_values": q_values.detach().mean(), "entropy": entropy, "alpha": alpha}
+    return loss + alpha_loss, diagnostics | {"actor_loss": loss.detach()}
+
+
+def update_critics(
+    agent: Agent, target: nn.ModuleList, optimizer: Optimizer, batch: Batch, args: Args
+) -> dict[str, Tensor]:
+    agent.normalizer.update_statistics(batch.obs)
+    loss = compute_critic_loss(agent, target, batch, args)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    # target += tau * (critics - target), for all weights in one call
+    get_ema_multi_avg_fn(1 - args.tau)([*target.parameters()], [*agent.critics.parameters()], None)
+    return {"critic_loss": loss.detach()}
+
+
+def update_actor(agent: Agent, optimizer: Optimizer, obs: Tensor, args: Args) -> dict[str, Tensor]:
+    loss, diagnostics = compute_actor_loss(agent, obs, args)
     optimizer.zero_grad()
     # `inputs` skips the critics' unused gradients.
-    (loss + alpha_loss).backward(inputs=[*agent.actor.parameters(), agent.log_alpha])
+    weights = [x for x in (*agent.actor.parameters(), agent.log_alpha) if x.requires_grad]
+    loss.backward(inputs=weights or None)
     optimizer.step()
-    scale = agent.max_return / SCALED_MAX_RETURN if args.distributional else 1
-    diagnostics = {"q_values": scale * q_values.detach().mean(), "entropy": entropy, "alpha": alpha}
-    return {"actor_loss": loss.detach()} | diagnostics
+    return diagnostics
 
 
-def get_hidden_weights(network: nn.Module) -> list[Tensor]:
-    return [weight for name, weight in network.named_parameters() if "head" not in name]
+def make_optimizer(network: nn.Module, args: Args, *other_weights: Tensor) -> Optimizer:
+    weights = [*network.parameters(), *other_weights]
+    if args.optimizer == "adam":
+        return torch.optim.Adam(weights, args.learning_rate, fused=True)
+    hidden = [weight for name, weight in network.named_parameters() if "head" not in name]
+    return Muon(weights, hidden, args.learning_rate, 1e-8, args.weight_decay, args.precision)
 
 
 def train(
-    args: Args, env_factory: EnvFactory | None = None, on_evaluation: EvaluationHook | None = None
+    args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
-    args = prepare_args(args, env_factory)
-    if args.evaluate:
-        return evaluate_checkpoint(args, Agent)
-    with configure_runtime(args) as device, make_envs(args, args.num_envs) as envs:
-        agent = Agent(envs, args).to(device)
+    # Applies the preset or a saved run's settings, sets the seed, and opens the environments.
+    with prepare_run(args, env_factory) as (args, envs):
+        if args.evaluate:
+            return evaluate_checkpoint(args, Agent)
+        agent = Agent(envs, args).to(args.device)
         target = copy.deepcopy(agent.critics)
-        max_steps = args.total_timesteps + args.num_envs
-        replay = ReplayBuffer(args.buffer_size, envs.obs_shape[0], envs.num_actions, max_steps)
-        require_memory(
-            args.batch_size, 64 * envs.obs_shape[0] + 32 * sum(args.hidden_sizes), "--batch-size"
-        )
-        critic_optimizer = make_optimizer(agent.critics, get_hidden_weights(agent.critics), args)
-        actor_weights = nn.ParameterList([*agent.actor.parameters(), agent.log_alpha])
-        actor_optimizer = make_optimizer(actor_weights, get_hidden_weights(agent.actor), args)
-        act = GraphFunction(agent.sample_action, args, to_numpy=True)
-        learn_critics = GraphFunction(
-            partial(update_critics, agent, target, critic_optimizer, args), args
-        )
-        learn_actor = GraphFunction(partial(update_actor, agent, actor_optimizer, args), args)
-        parts: dict[str, Any] = dict(
-            critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer
-        )
+        sizes = flatdim(envs.single_observation_space), flatdim(envs.single_action_space)
+        replay = ReplayBuffer(args.buffer_size, *sizes, args.total_timesteps + args.num_envs)
+        critic_optimizer = make_optimizer(agent.critics, args)
+        actor_optimizer = make_optimizer(agent.actor, args, agent.log_alpha)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma)
+        saved: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
+        saved.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
 
-        with Run(args, envs, agent, on_evaluation, replay, target=target, **parts) as run:
-            if run.step == 0:  # --init-from has loaded only the agent
+        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+            if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.critics.state_dict())
-                if run.is_new_env:  # its rewards may be far smaller
-                    agent.max_return.fill_(RETURN_EPSILON)
             learning_starts = run.limit_warmup(args.learning_starts)
-            rng, losses = np.random.default_rng(run.seed), {}
-            running_return = np.zeros(args.num_envs)
+            rng = np.random.default_rng(run.seed)
+            losses: dict[str, Tensor] = {}
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
-                if run.step < args.learning_starts and not run.init_from:
-                    action = rng.uniform(-1, 1, (args.num_envs, envs.num_actions))
+                if run.is_new_env and run.step < args.learning_starts:
+                    action = rng.uniform(-1, 1, (args.num_envs, sizes[1]))
                 else:
-                    action = act(obs)
+                    with torch.no_grad():
+                        inputs = torch.as_tensor(obs, device=args.device)
+                        action = agent.sample_action(inputs).cpu().numpy()
                 next_obs, reward, terminated, _, info = envs.step(action)
                 replay.add_transitions(obs, action, reward, info["final_obs"], terminated)
                 obs = next_obs
                 # The sum continues across a truncation, as the critics' targets do.
-                running_return = args.gamma * running_return + reward
-                agent.max_return.clamp_(min=np.abs(running_return).max())
-                running_return *= ~terminated
+                reward_scaler.update_statistics(reward, terminated)
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
+                    scale = reward_scaler.peak / SCALED_MAX_RETURN if args.distributional else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
-                        batch = replay.sample_batch(args.batch_size, rng)
-                        losses.update(learn_critics(*batch))
+                        columns = replay.sample_batch(args.batch_size, rng)
+                        batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))
+                        batch = batch._replace(reward=batch.reward / scale)
+                        losses |= update_critics(agent, target, critic_optimizer, batch, args)
                         if update_index % args.policy_frequency == 0:
-                            losses.update(learn_actor(batch[0]))
-                        run.log_losses(losses, args.learning_rate)
+                            losses |= update_actor(agent, actor_optimizer, batch.obs, args)
+                            losses["q_values"] *= scale  # in the environment's units
+                        run.log_losses(losses, critic_optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()
                 run.evaluate_if_due()
     return run.evaluate_and_summarize()

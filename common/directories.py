@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from common.errors import UsageError, require
+from .errors import UsageError, require
 
 RESULT_PATTERNS = ("*.pt", "*.webm", "episodes.csv", "args.json", "eval.json", "ablation.json")
 
@@ -16,7 +16,8 @@ def create_output_directory(run_dir: str | None, stem: Path) -> Path:
             Path(run_dir).mkdir(parents=True, exist_ok=True)
             require(
                 not any(any(Path(run_dir).glob(pattern)) for pattern in RESULT_PATTERNS),
-                f"{run_dir} holds results, which are never overwritten; choose another --run-dir",
+                f"{run_dir} holds results, which are never overwritten; choose another --run-dir, "
+                "or continue that run with --resume or --resume-if-exists",
             )
             return Path(run_dir)
         stem.parent.mkdir(parents=True, exist_ok=True)

@@ -40,6 +40,10 @@ class UsageError(Exception):
     """Invalid input. The message is one line that names the cause and the fix."""
 
 
+class DivergenceError(UsageError):
+    """A loss, weight or action became NaN or infinite, so the agent must not be saved."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT, SIGTERM or SIGHUP stopped the call or, with no signal, the user closed its window."""
 

@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,21 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
-from common.args import RunArgs, resolve_args
-from common.checkpoint import get_checkpoint_path, load_checkpoint, load_weights, save_json
-from common.directories import create_output_directory
-from common.envs import is_user_env, make_envs
-from common.envs.vector import AgentVectorEnv
-from common.errors import UsageError
-from common.runtime import configure_runtime, derive_seed, seed_everything
-from common.signals import StopSignals
-from common.video import Viewer
+from .args import resolve_args
+from .checkpoint import get_checkpoint_path, load_checkpoint, load_weights, save_json
+from .directories import create_output_directory
+from .envs import is_user_env, make_envs
+from .envs.spaces import require_same_spaces
+from .errors import UsageError
+from .flags import RunArgs
+from .runtime import configure_runtime, derive_seed, seed_everything
+from .signals import StopSignals
 
 MAX_BATCH_SIZE = 16  # parallel evaluation episodes
 
-AgentClass = Callable[[AgentVectorEnv, Any], nn.Module]
+AgentClass = Callable[[Any, Any], nn.Module]
 
 
 class Result(NamedTuple):
@@ -34,6 +32,12 @@ class Result(NamedTuple):
     agent: Any
     run_directory: Path
     evaluation: dict[str, Any] | None  # the content of eval.json; None with --eval-episodes 0
+
+
+def convert_to_tensors(arrays: Any, device: torch.device) -> Any:
+    if isinstance(arrays, dict):
+        return {key: convert_to_tensors(array, device) for key, array in arrays.items()}
+    return torch.as_tensor(arrays, device=device)
 
 
 @torch.no_grad()
@@ -51,30 +55,34 @@ def evaluate_policy(
     """
     has_window = bool(video_path and args.render)
     video_path = video_path if args.capture_video else None
-    max_envs = (max_user_envs or args.num_envs) if is_user_env(args) else MAX_BATCH_SIZE
+    is_counted = is_user_env(args.get_env_config())
+    max_envs = (max_user_envs or args.num_envs) if is_counted else MAX_BATCH_SIZE
     batch_size = 1 if has_window else min(max_envs, MAX_BATCH_SIZE, args.eval_episodes)
     totals = np.zeros((3, args.eval_episodes + batch_size))  # the last batch may be partial
     metrics: list[dict[str, float]] = []
     seed, render = derive_seed(args.seed), bool(has_window or video_path)
+    if render:
+        from .video import Viewer
     with (
         configure_runtime(args, seed) as device,
         make_envs(args, batch_size, render, is_evaluation=True) as envs,
-        Viewer() as viewer,
+        Viewer() if render else nullcontext() as viewer,
     ):
+        fps = envs.metadata["render_fps"]
         for first in range(0, args.eval_episodes, batch_size):
             returns, clipped_returns, lengths = totals[:, first : first + batch_size]
             is_running = first + np.arange(batch_size) < args.eval_episodes
             policy: Any = copy.deepcopy(agent).to(device).eval()
             policy.memory = None
             seed_everything(seed + first, args.device)
-            obs, _ = envs.reset(seed=seed + first)
+            obs, info = envs.reset(seed=seed + first)
             for step in range(1, args.eval_max_steps + 1):
-                if video_path and first == 0 and is_running[0]:
-                    viewer.write_frame(envs.render_frame(), video_path, envs.fps)
-                if has_window:
-                    viewer.show_frame(envs.render_frame(), envs.fps)
-                inputs = [obs, envs.action_mask] if envs.action_mask.size else [obs]
-                action = policy.act(*tree_map(partial(torch.as_tensor, device=device), inputs))
+                if viewer and video_path and first == 0 and is_running[0]:
+                    viewer.write_frame(envs.render_frame(), video_path, fps)
+                if viewer and has_window:
+                    viewer.show_frame(envs.render_frame(), fps)
+                inputs = [obs, info["action_mask"]] if info["action_mask"].size else [obs]
+                action = policy.act(*(convert_to_tensors(x, device) for x in inputs))
                 envs.limit_to_envs(is_running)
                 obs, _, terminated, _, info = envs.step(action.cpu().numpy())
                 returns += info["score"] * is_running
@@ -107,7 +115,7 @@ def average_metrics(metrics: list[dict[str, float]]) -> dict[str, float]:
 
 def check_extra_instance(args: RunArgs) -> None:
     """Fails at start-up if --eval-every cannot open an instance beside the training envs."""
-    if is_user_env(args):
+    if is_user_env(args.get_env_config()):
         try:
             with configure_runtime(args):
                 make_envs(args, 1).close()
@@ -123,11 +131,13 @@ def save_evaluation(
 ) -> dict[str, Any]:
     """Writes eval.json, prints a summary, and returns the file's content."""
     result = {"checkpoint": str(checkpoint_path), "step": step, "env_id": args.env_id, **result}
+    result["greedy"] = getattr(args, "greedy", True)  # without that flag, `act` is deterministic
     save_json(result, directory / "eval.json")
+    policy = "greedy" if result["greedy"] else "sampled"
     truncated_count = result["lengths"].count(args.eval_max_steps)
     print(
         f"evaluation: {result['mean']:.2f} +/- {result['std']:.2f} over "
-        + f"{len(result['returns'])} episodes"
+        + f"{len(result['returns'])} episodes with {policy} actions"
         + "".join(
             f", {key} {result[key]:.3g}"
             for key in ("success_rate", *args.info_keys)
@@ -149,6 +159,7 @@ def load_agent(args: RunArgs, agent_class: AgentClass) -> tuple[Any, int]:
     with configure_runtime(args) as device, make_envs(args, 1) as envs:
         agent = agent_class(envs, args)
     checkpoint = load_checkpoint(str(args.evaluate), type(args))
+    require_same_spaces(checkpoint, envs)
     load_weights(agent, checkpoint["agent"])
     return agent.to(device).eval(), checkpoint["step"]
 

@@ -1,4 +1,4 @@
-"""Layers that bring observations and rewards into the scale and layout that networks need."""
+"""Layers that bring observations and actions into the scale and layout that they need."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from common.errors import require
+from .envs.spaces import ActionDecoder
+from .errors import UsageError
 
 
 class Normalizer(nn.Module):
@@ -47,12 +48,14 @@ class Normalizer(nn.Module):
         return (self.variance + 1e-60).sqrt()  # a larger epsilon would hide small units
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp_(-10, 10).float()
+        # A feature that has never varied has no scale, and no weight has learned from it.
+        return ((x - self.mean) / self.std).clamp_(-10, 10).mul_(self.variance.sign()).float()
 
 
-def make_normalizer(space: Box) -> Normalizer:
-    """Skips the one-hot codes, the only bounded features: a rare state's would be scaled to 10."""
-    return Normalizer(*space.shape, is_adaptive=~space.bounded_above)
+def make_normalizer(envs: Any) -> Normalizer:
+    """Skips one-hot codes, since a rare state's would be scaled to 10."""
+    is_adaptive = np.logical_not(envs.metadata.get("is_one_hot", False))
+    return Normalizer(*envs.single_observation_space.shape, is_adaptive=is_adaptive)
 
 
 class ToFloat32(nn.Module):
@@ -65,48 +68,56 @@ class ToFloat32(nn.Module):
         return x.float()
 
 
-class ReturnMoments(nn.Module):
-    """The mean and variance of each environment's running discounted sum of rewards."""
+class ActionScaler(nn.Module):
+    """Maps controls in [-1, 1], or choices counted from 0, to a batch of actions of `space`.
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    It changes nothing for the envs of make_envs, which take those units.
+    """
+
+    def __init__(self, space: Any) -> None:
         super().__init__()
-        self.gamma, self.last_return = gamma, np.zeros(num_envs, np.float32)
-        self.moments = Normalizer()
+        self.shape, decoder = space.shape, ActionDecoder(space)
+        bounds = (space.low, space.high) if isinstance(space, Box) else (None, None)
+        values = getattr(decoder, "scale", 1), decoder.offset, *bounds
+        for name, value in zip(("scale", "offset", "low", "high"), values, strict=True):
+            tensor = None if value is None else torch.as_tensor(value).flatten()
+            self.register_buffer(name, tensor, persistent=False)
 
-    def compute_running_returns(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """All arrays are (T, N)."""
-        returns = np.empty(reward.shape, np.float32)
-        for t in range(len(reward)):
-            returns[t] = self.gamma * self.last_return + reward[t]
-            self.last_return = returns[t] * ~done[t]
-        return returns
-
-    def update_statistics(self, reward: np.ndarray, done: np.ndarray) -> None:
-        returns = self.compute_running_returns(reward, done)
-        self.moments.update_statistics(self.moments.mean.new_tensor(returns).flatten())
+    def forward(self: Any, action: Tensor) -> Tensor:
+        action = action * self.scale + self.offset
+        action = action if self.low is None else action.clamp(self.low, self.high)
+        return action.reshape(-1, *self.shape)
 
 
 class PixelScaler(nn.Module):
-    """Maps uint8 frames (B, H, W, C) to floats (B, C, H, W). Until fitted, it divides by 255."""
+    """Maps uint8 frames (B, H, W, C) to floats (B, C, H, W). Until fitted, it divides by 255.
+
+    It also takes (B, C, H, W), as Gymnasium's FrameStackObservation returns, if the shape shows it.
+    """
 
     background: Tensor
     gain: Tensor
 
-    def __init__(self, shape: tuple[int, ...], precision: str) -> None:
+    def __init__(self, shape: Any, precision: str, may_be_channels_first: bool = True) -> None:
         super().__init__()
-        self.dtype = getattr(torch, precision)
-        self.register_buffer("background", torch.zeros(shape))
+        self.is_channels_first = may_be_channels_first and shape[1] != shape[0] < shape[2]
+        height, width, channels = (*shape[1:], shape[0]) if self.is_channels_first else shape
+        self.output_shape = channels, height, width
+        self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        self.register_buffer("background", torch.zeros(height, width, channels))
         self.register_buffer("gain", torch.tensor(1 / 255))
 
     def fit_background(self, obs: Tensor, frame_stack: int) -> None:
         """Subtracts the mean frame of `obs` from now on, which makes small objects stand out."""
+        obs = obs.permute(0, 2, 3, 1) if self.is_channels_first else obs
         newest = obs.chunk(frame_stack, dim=-1)[-1].float()  # older frames may be padding
         mean = newest.mean(0).round()
         self.background.copy_(mean.repeat(1, 1, frame_stack))
         self.gain.copy_(1 / (4 * (newest - mean).std()).clamp(min=16))
 
     def forward(self, obs: Tensor) -> Tensor:
-        pixels = obs.to(self.dtype).sub_(self.background.to(self.dtype)).mul_(self.gain)
+        obs = obs.permute(0, 2, 3, 1) if self.is_channels_first else obs
+        pixels = obs.to(self.dtype, copy=True).sub_(self.background.to(self.dtype)).mul_(self.gain)
         return pixels.permute(0, 3, 1, 2)  # the memory layout stays channels-last, the faster one
 
 
@@ -124,12 +135,15 @@ def apply_action_mask(values: Tensor, action_mask: Tensor | None) -> Tensor:
     return values.masked_fill(~action_mask, -1e30)  # with -inf, the entropy would be NaN
 
 
-def require_screen_size(size: int, convolutions: list[tuple[int, int, int]]) -> None:
-    """`convolutions` are the (filters, kernel, stride) of unpadded layers."""
-    minimum = 1
-    for _, kernel, stride in reversed(convolutions):
-        minimum = (minimum - 1) * stride + kernel
-    require(size >= minimum, f"--screen-size {size} is below this network's minimum of {minimum}")
+def count_features(layers: list[nn.Module], input_shape: tuple[int, ...]) -> int:
+    """The size of the layers' output for one input (C, H, W)."""
+    try:
+        return nn.Sequential(*layers)(torch.zeros(1, *input_shape)).numel()
+    except RuntimeError as error:
+        message = (
+            f"--screen-size {input_shape[1]} is too small for this network; raise it ({error})"
+        )
+        raise UsageError(message) from None
 
 
 def init_orthogonal[Layer: (nn.Conv2d, nn.Linear)](layer: Layer, gain: float = 2**0.5) -> Layer:

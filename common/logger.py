@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
-from common.checkpoint import open_atomic_writer
-from common.envs.vector import Episode
+from .checkpoint import open_atomic_writer
+from .envs.vector import Episode
+from .episodes import COLUMNS, read_episodes
 
 PRINT_INTERVAL_SECONDS = 10
 
@@ -27,8 +28,16 @@ class ProgressBar(tqdm):
     _lock, monitor_interval = threading.RLock(), 0
 
 
+def format_row(step: float, seconds: float, score: float, length: float, *metrics: float) -> bytes:
+    cells = "".join("," if math.isnan(value) else f",{value}" for value in metrics)
+    return f"{step:.0f},{seconds:.3f},{score},{length:.0f}{cells}\n".encode()
+
+
 class Logger(ExitStack):
-    """Drops any rows and events after `step`, since the checkpoint does not include them."""
+    """Drops any rows and events after `step`, since the checkpoint does not include them.
+
+    For a damaged episodes.csv, it raises UsageError before it writes anything.
+    """
 
     def __init__(
         self, directory: Path, step: int, total_steps: int, info_keys: Iterable[str]
@@ -36,7 +45,7 @@ class Logger(ExitStack):
         super().__init__()
         self.track_scalars: Callable[[dict[str, float], int], None] | None = None  # for --track
         self.csv_path = directory / "episodes.csv"
-        self.columns = ["step", "seconds", "return", "length"]
+        self.columns = list(COLUMNS)
         self.missing_keys = [key for key in info_keys if key != "is_success"]
         self.rewrite_csv(self.missing_keys, step)
         self.callback(lambda: self.csv.close())
@@ -64,17 +73,15 @@ class Logger(ExitStack):
         value = Summary.Value(tag=tag, image=Summary.Image(encoded_image_string=png))
         self.write_event(step, summary=Summary(value=[value]))
 
-    def rewrite_csv(self, new_columns: Iterable[str], last_step: int) -> None:
-        text = self.csv_path.read_text("utf-8") if self.csv_path.exists() else ""
-        # After a kill, the last line may be incomplete.
-        header, *rows = list(csv.reader(text.split("\n")[:-1])) or [self.columns]
-        self.columns = list(dict.fromkeys([*header, *new_columns]))
-        padding = ["0.0" if name == "success_rate" else "" for name in self.columns[len(header) :]]
-        rows = [row + padding for row in rows if row and int(row[0]) <= last_step]
-        with open_atomic_writer(self.csv_path) as file:
-            csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n").writerows(
-                [self.columns, *rows]
-            )
+    def rewrite_csv(self, new_columns: Sequence[str], last_step: int) -> None:
+        path = self.csv_path
+        table = read_episodes(path, [*self.columns, *new_columns]) if path.exists() else {}
+        self.columns = list(dict.fromkeys([*COLUMNS, *table, *new_columns]))
+        padding = [0.0 if x == "success_rate" else math.nan for x in self.columns[len(table) :]]
+        rows = [row for row in zip(*table.values(), strict=True) if row[0] <= last_step]
+        with open_atomic_writer(path) as file:
+            csv.writer(codecs.getwriter("utf-8")(file), lineterminator="\n").writerow(self.columns)
+            file.write(b"".join(format_row(*row, *padding) for row in rows))
         self.csv = self.csv_path.open("ab", buffering=0)
 
     def log_episode(self, episode: Episode, step: int, seconds: float) -> None:
@@ -87,9 +94,8 @@ class Logger(ExitStack):
         while self.missing_keys:  # a misspelt key is reported once
             if (key := self.missing_keys.pop()) not in metrics:
                 self.bar.write(f"--info-keys: the first episode ended without {key!r} in its info")
-        cells = [step, f"{seconds:.3f}", episode.score, episode.length]
-        cells += [metrics.get(name, "") for name in self.columns[4:]]
-        self.csv.write(f"{','.join(map(str, cells))}\n".encode())
+        values = [metrics.get(name, math.nan) for name in self.columns[len(COLUMNS) :]]
+        self.csv.write(format_row(step, seconds, episode.score, episode.length, *values))
         scalars = metrics | {"episodic_return": episode.score, "episodic_length": episode.length}
         self.log_scalars({f"charts/{name}": value for name, value in scalars.items()}, step)
 

@@ -1,56 +1,11 @@
-"""Fused Adam, Muon, and optimiser state that processes can share."""
+"""The Muon optimiser, and how an optimiser's state is shared and restored."""
 
-from collections.abc import Iterable
-from inspect import unwrap
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-
-class FusedAdam(torch.optim.Adam):
-    """The learning rate is a tensor, so that a recorded graph sees it change."""
-
-    # torch wraps these, and `step`, in decorators that import its compiler, which takes a second.
-    add_param_group = unwrap(torch.optim.Adam.add_param_group)
-    state_dict = unwrap(torch.optim.Adam.state_dict)
-    load_state_dict = unwrap(torch.optim.Adam.load_state_dict)
-    zero_grad = unwrap(torch.optim.Adam.zero_grad)
-
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, **options: Any) -> None:
-        parameters = list(parameters)
-        super().__init__(parameters, parameters[0].new_tensor(learning_rate), fused=True, **options)
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not weights:
-                continue
-            names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
-            states = [self.state[weight] for weight in weights]
-            for weight, state in zip(weights, states, strict=True):
-                if not state:
-                    state["step"] = weight.new_zeros(())
-                    state.update({name: torch.zeros_like(weight) for name in names})
-            means, squares, maxima, steps = (
-                [state[name] for state in states if name in state]
-                for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-            )
-            options = {name: group[name] for name in ("eps", "weight_decay", "amsgrad", "maximize")}
-            options.update(beta1=group["betas"][0], beta2=group["betas"][1])
-            options["lr"] = torch.as_tensor(group["lr"], device=weights[0].device)
-            step_function: Any = torch._fused_adam_
-            if group["decoupled_weight_decay"]:
-                step_function = torch._fused_adamw_
-            torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
-            gradients = [weight.grad for weight in weights]
-            step_function(weights, gradients, means, squares, maxima, steps, **options)
-
-
-def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"].fill_(learning_rate)
+from torch import Tensor
+from torch.optim import Optimizer
 
 
 def orthogonalize_matrix(matrix: Tensor) -> Tensor:
@@ -65,8 +20,8 @@ def orthogonalize_matrix(matrix: Tensor) -> Tensor:
     return matrix
 
 
-class Muon(FusedAdam):
-    """Muon for the matrices among the `hidden` parameters, and Adam for the rest of `network`.
+class Muon(torch.optim.Adam):
+    """Muon for the matrices among the `hidden` parameters, and Adam for the other `parameters`.
 
     Muon steps along the orthogonalised momentum, so that rare directions in the gradient count as
     much as dominant ones: kellerjordan.github.io/posts/muon. torch.optim.Muon accepts no
@@ -75,59 +30,80 @@ class Muon(FusedAdam):
 
     def __init__(
         self,
-        network: nn.Module,
+        parameters: Iterable[Any],
         hidden: Iterable[Tensor],
-        learning_rate: float,
+        lr: float,
         eps: float = 1e-8,
-        precision: str = "float32",
         weight_decay: float = 0.0,  # decoupled, and only of the matrices
+        precision: str = "float32",  # of the orthogonalisation
     ) -> None:
-        super().__init__(network.parameters(), learning_rate, eps=eps)
-        self.matrices = [weight for weight in hidden if weight.ndim > 1]
-        self.dtype, self.weight_decay = getattr(torch, precision), weight_decay
+        super().__init__(parameters, lr, eps=eps, fused=True)
+        self.matrices = {weight for weight in hidden if weight.ndim > 1}
+        self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        self.weight_decay = weight_decay
 
     def __getstate__(self) -> dict[str, Any]:
         """The base class pickles only the attributes that it knows."""
         names = "matrices", "dtype", "weight_decay"
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        learning_rate = self.param_groups[0]["lr"]
-        if self.weight_decay and self.matrices:
-            torch._foreach_mul_(self.matrices, 1 - self.weight_decay * learning_rate)
-        for weight in self.matrices:
-            assert weight.grad is not None
-            state = self.state[weight]
-            if not state:  # Adam's load_state_dict expects a step count
-                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
-            state["momentum"].lerp_(weight.grad, 0.1)
-            matrix = weight.grad.lerp_(state["momentum"], 0.9).flatten(1)  # Nesterov momentum
-            is_large = min(matrix.shape) >= 128  # below that, the cast costs more than it saves
-            direction = orthogonalize_matrix(matrix.to(self.dtype) if is_large else matrix)
-            # Each entry moves by about the learning rate, as it would under Adam.
-            step_size = learning_rate * max(direction.shape) ** 0.5
-            weight.addcmul_(direction.reshape(weight.shape), step_size, value=-1)
-            weight.grad = None  # so Adam skips it
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss, gradients = torch.enable_grad()(closure)() if closure else None, {}
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight in self.matrices and weight.grad is not None:
+                    self.update_matrix(weight, weight.grad, group["lr"])
+                    gradients[weight], weight.grad = weight.grad, None  # so that Adam skips it
         super().step()
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
+        return loss
+
+    @torch.no_grad()
+    def update_matrix(self, weight: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        state = self.state[weight]
+        if not state:  # Adam's load_state_dict expects a step count
+            state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
+        state["momentum"].lerp_(gradient, 0.1)
+        matrix = gradient.lerp(state["momentum"], 0.9).flatten(1)  # Nesterov momentum
+        is_large = min(matrix.shape) >= 128  # below that, the cast costs more than it saves
+        direction = orthogonalize_matrix(matrix.to(self.dtype) if is_large else matrix)
+        if self.weight_decay:
+            weight.mul_(1 - self.weight_decay * learning_rate)
+        # The step's root mean square is about the learning rate, which is about 4 times Adam's.
+        step_size = learning_rate * max(direction.shape) ** 0.5
+        weight.sub_(direction.reshape(weight.shape), alpha=step_size)
 
 
-def make_optimizer(
-    network: nn.Module, hidden: Iterable[Tensor], args: Any, eps: float = 1e-8
-) -> torch.optim.Optimizer:
-    """Builds --optimizer at --learning-rate. Only Muon treats the `hidden` parameters apart."""
-    if args.optimizer == "muon":
-        weight_decay = getattr(args, "weight_decay", 0.0)
-        return Muon(network, hidden, args.learning_rate, eps, args.precision, weight_decay)
-    return FusedAdam(network.parameters(), args.learning_rate, eps=eps)
-
-
-def share_optimizer_state(optimizer: torch.optim.Optimizer) -> None:
+def share_optimizer_state(optimizer: Optimizer) -> None:
     """Allocates the state in shared memory. Each process would otherwise create its own."""
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = torch.zeros_like(parameter)
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     optimizer.step()  # a zero gradient changes no weight
     optimizer.zero_grad()
     for state in optimizer.state.values():
-        for tensor in state.values():
+        for tensor in filter(torch.is_tensor, state.values()):
             tensor.zero_().share_memory_()
+
+
+def get_hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+def restore_optimizer(
+    optimizer: Optimizer, state: dict[str, Any], initial_groups: Any, typed_rates: list[float]
+) -> None:
+    """Loads `state`, but keeps each hyper-parameter that a flag has set or changed.
+
+    `initial_groups` are the hyper-parameters that the saved optimiser was constructed with, if they
+    were recorded. `typed_rates` are the learning rates among the explicit flags.
+    """
+    groups = get_hyperparameters(optimizer)
+    optimizer.load_state_dict(state)
+    for index, group in enumerate(groups):
+        initial = initial_groups[index] if initial_groups else {}
+        is_typed = group.get("initial_lr", group["lr"]) in typed_rates
+        for name, value in group.items():
+            if name not in initial or value != initial[name] or (name == "lr" and is_typed):
+                optimizer.param_groups[index][name] = value

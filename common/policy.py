@@ -1,29 +1,26 @@
 """A trained agent on raw observations, without its simulator. Training does not import this."""
 
-import dataclasses
+import copy
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from torch.utils._pytree import tree_leaves
 
-from common.args import LOCAL_FLAGS, PixelArgs, resolve_args, validate_values
-from common.checkpoint import get_checkpoint_path, load_checkpoint, load_weights
-from common.envs import make_envs
-from common.envs.masks import flatten_mask, get_choice_sizes
-from common.envs.spaces import FrameEncoder, VectorEncoder, is_image
-from common.envs.vector import AgentVectorEnv, stack_observations
-from common.errors import UsageError, require
-from common.graphs import WARMUP_CALLS, GraphFunction
-from common.runtime import configure_runtime
+from .args import create_args, resolve_args
+from .checkpoint import get_checkpoint_path, load_checkpoint, load_weights
+from .envs import make_envs
+from .envs.masks import flatten_mask, get_choice_sizes
+from .envs.spaces import is_image, make_encoder
+from .envs.vector import AgentVectorEnv, stack_observations
+from .errors import UsageError, require
+from .flags import Scope, get_flag_names
+from .runtime import compile_function, configure_runtime, require_compiler
 
 State = dict[str, np.ndarray] | None  # the recurrent state and frame stacks of one episode
 ANY_FRAME = gym.Space(dtype=np.uint8)  # uint8 (H, W, 3) of any size, from Doom or a console
@@ -84,6 +81,7 @@ def validate_input(space: Any, value: Any, name: str) -> Any:
             require(is_valid, f"{name} must be a tuple of length {len(space)}")
             return tuple(validate_input(s, value[i], f"{name}[{i}]") for i, s in enumerate(space))
         return value
+    require(not has_text(value), f"{name} contains text; expected numbers")  # NumPy would pad it
     try:
         array = np.asarray(value)
     except ValueError:
@@ -108,6 +106,16 @@ def validate_input(space: Any, value: Any, name: str) -> Any:
         require(is_exact, f"{name} has {array.dtype} values that do not fit {space.dtype}")
         return converted
     return array
+
+
+def has_text(value: Any) -> bool:
+    return any(map(has_text, value)) if isinstance(value, list | tuple) else isinstance(value, str)
+
+
+def has_finite_leaves(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(has_finite_leaves, value.values() if isinstance(value, dict) else value))
+    return value is None or bool(np.isfinite(value).all())
 
 
 def split_batch(batch: Any, has_tuple_rows: bool = True) -> list[Any]:
@@ -138,35 +146,31 @@ class Policy:
         )
         self.conversion = None
         if space is not None and native_space is not None:
-            from common.envs.envpool import get_conversion
+            from .envs.envpool import get_conversion
 
             self.conversion = get_conversion(native_space)
-        self.encoder: Any = None if space is None else args.make_encoder(space)
-        if self.encoder is None and isinstance(args, PixelArgs):
-            self.encoder = FrameEncoder(None, args.screen_size, args.frame_stack, args.grayscale)
-        self.encoder = self.encoder or VectorEncoder(space)
+        config = args.get_env_config()
+        self.encoder = make_encoder(config, space)
         space = getattr(self.encoder, "input_space", space)  # without the entries that it ignores
         self.observation_space = next(s for s in (native_space, space, ANY_FRAME) if s is not None)
 
-        envs = AgentVectorEnv(1, self.encoder.agent_space, self.action_space, 0, args)
-        envs.max_mean_reward = interface.max_mean_reward
-        envs.clips_rewards = interface.clips_rewards
-        envs.frame_skip, envs.closed = self.frame_skip, True
+        envs = AgentVectorEnv(1, self.encoder.agent_space, self.action_space, 0, config)
+        envs.metadata.update({k: v for k, v in interface._asdict().items() if k in envs.metadata})
+        envs.closed = True
         self.decoder, self.lock = envs.decoder, threading.Lock()
         self.agent = self.sampling_agent = agent_class(envs, args).eval().requires_grad_(False)
         load_weights(self.agent, weights)
         if hasattr(args, "greedy"):  # an Agent reads this flag at construction
-            self.sampling_agent = agent_class(envs, dataclasses.replace(args, greedy=False)).eval()
+            sampling_args = copy.copy(args)
+            sampling_args.greedy = False
+            self.sampling_agent = agent_class(envs, sampling_args).eval()
             self.sampling_agent.load_state_dict(self.agent.state_dict(), assign=True)
 
         agent_space = self.encoder.agent_space
         zeros = gym.vector.utils.create_empty_array(agent_space, 1)
         obs = list(map(torch.from_numpy, self.list_entries(zeros)))
-        before = [(module, dict(vars(module))) for module in self.agent.modules()]
         with torch.no_grad():
             _, memory = self.call_agent(self.agent, None, None, *obs)
-        for module, attributes in before:  # a replay would not update an attribute
-            trace &= all(attributes.get(k) is v or k == "memory" for k, v in vars(module).items())
         self.state_space = Dict()
         self.initial_memory, self.frame_keys = None, {}
         if memory is not None and memory.numel():
@@ -175,11 +179,10 @@ class Policy:
         parts = agent_space.spaces if isinstance(agent_space, Dict) else {None: agent_space}
         for key, part in parts.items():
             stack_sizes = getattr(self.encoder, "stack_sizes", {})
-            if stack_sizes.get(key, getattr(args, "frame_stack", 1)) > 1:
+            if stack_sizes.get(key, config.frame_stack) > 1:
                 self.frame_keys[name := "frames" if key is None else f"frames.{key}"] = key
                 self.state_space[name] = part
-        mask_cases = {False, bool(self.choice_sizes)} if trace else ()
-        self.graphs = {has_mask: self.record_graph(has_mask, obs) for has_mask in mask_cases}
+        self.call_greedy = compile_function(self.call_agent, "cpu") if trace else self.call_agent
 
     def predict(
         self, obs: Any, state: State = None, action_mask: Any = None, deterministic: bool = True
@@ -229,6 +232,10 @@ class Policy:
             state = validate_input(self.state_space, state, "state")
             frames = {key: state[name] for name, key in self.frame_keys.items()}
             memory, previous = state.get("memory"), frames.get(None, frames or None)
+        require(
+            mask is not None or not self.has_masks,
+            "this policy was trained with action masks; pass the environment's as action_mask",
+        )
         mask = None if mask is None else self.encode_mask(mask)
         return self.encoder.encode_observation(obs, previous), memory, mask
 
@@ -239,7 +246,7 @@ class Policy:
                 f"{self.args.algorithm} cannot apply action_mask to {self.action_space}"
             )
         try:
-            is_finite = all(np.isfinite(x).all() for x in tree_leaves(mask) if x is not None)
+            is_finite = has_finite_leaves(mask)
             mask = flatten_mask(self.action_space, mask)
         except (TypeError, ValueError):
             is_finite = False
@@ -255,24 +262,20 @@ class Policy:
         mask = None
         if any(row is not None for row in masks):
             mask = np.array([flatten_mask(self.action_space, row) for row in masks])
-        arrays = [x for x in (memory, mask) if x is not None]
-        arrays += self.list_entries(stack_observations(observations))
-        graph = self.graphs.get(mask is not None) if deterministic and len(rows) == 1 else None
-        with self.lock:  # the agent holds the recurrent state, and a graph its buffers
-            if graph:
-                action, *new_memory = graph(*arrays)
+        arrays = memory, mask, *self.list_entries(stack_observations(observations))
+        tensors = [None if x is None else torch.from_numpy(x) for x in arrays]
+        with self.lock, torch.no_grad():  # the agent holds the recurrent state
+            if deterministic:
+                action, new_memory = self.call_greedy(self.agent, *tensors)
             else:
-                agent = self.agent if deterministic else self.sampling_agent
-                tensors = map(torch.from_numpy, arrays)
-                results = self.call_on_tensors(agent, mask is not None, *tensors)
-                action, *new_memory = (result.numpy() for result in results)
+                action, new_memory = self.call_agent(self.sampling_agent, *tensors)
         states: list[Any] = [None] * len(rows)
         if self.state_space.spaces:
             for index, obs in enumerate(observations):
-                states[index] = {} if memory is None else {"memory": new_memory[0][index]}
+                states[index] = {} if memory is None else {"memory": new_memory[index].numpy()}
                 for name, key in self.frame_keys.items():
                     states[index][name] = obs if key is None else obs[key]
-        return self.decoder.decode_actions(action), states
+        return self.decoder.decode_actions(action.numpy()), states
 
     def list_entries(self, obs: Any) -> list[Any]:
         return [obs[key] for key in self.encoder.agent_space] if isinstance(obs, dict) else [obs]
@@ -283,25 +286,6 @@ class Policy:
         inputs = [dict(zip(space, obs, strict=True)) if isinstance(space, Dict) else obs[0]]
         agent.memory = memory
         return agent.act(*inputs, *([] if mask is None else [mask])), agent.memory
-
-    @torch.no_grad()
-    def call_on_tensors(self, agent: Any, has_mask: bool, *tensors: Any) -> list[Any]:
-        """call_agent, with absent inputs and outputs left out instead of None."""
-        obs = list(tensors)
-        memory = None if self.initial_memory is None else obs.pop(0)
-        mask = obs.pop(0) if has_mask else None
-        action, new_memory = self.call_agent(agent, memory, mask, *obs)
-        return [action] if memory is None else [action, new_memory]
-
-    def record_graph(self, has_mask: bool, obs: list[torch.Tensor]) -> GraphFunction:
-        function = partial(self.call_on_tensors, self.agent, has_mask)
-        graph = GraphFunction(function, SimpleNamespace(device="cpu", graphs=True), to_numpy=True)
-        inputs = [] if self.initial_memory is None else [self.initial_memory[None]]
-        inputs += [np.ones((1, sum(self.choice_sizes)), bool)] * has_mask
-        for _ in range(WARMUP_CALLS + 2):  # records twice, and compares
-            graph(*inputs, *(entry.numpy() for entry in obs))
-        graph.stop_recording()  # outside configure_runtime, distributions read their arguments
-        return graph
 
 
 def get_args_class(agent_class: Any) -> Any:
@@ -317,27 +301,30 @@ def get_args_class(agent_class: Any) -> Any:
 
 
 def load_policy(
-    path: str | Path, agent_class: Any, trace: bool = True, **env_settings: Any
+    path: str | Path, agent_class: Any, trace: bool = False, **env_settings: Any
 ) -> Policy:
     """Loads a run directory or a .pt file, to act on the CPU in float32.
 
-    With `trace`, a deterministic `predict` replays the tensor operations of one call to `act`.
+    With `trace`, a deterministic `predict` runs `act` through torch.compile.
     A format-1 run does not record its spaces, so its environment is made once. `env_settings` are
     the fields of Args, such as env_id and env_kwargs, that --evaluate would need for that.
     """
     args_class, path = get_args_class(agent_class), get_checkpoint_path(path)
     checkpoint = load_checkpoint(path, args_class)
-    names = {field.name for field in dataclasses.fields(args_class)}
+    if trace:
+        require_compiler("trace=True")
+    names = set(get_flag_names(args_class))
     local = dict(device="cpu", num_threads=1, precision="float32", greedy=True)
     local = {name: value for name, value in local.items() if name in names}
-    unknown = env_settings.keys() - {*args_class.env_id_flags, *args_class.env_flags, "env_factory"}
+    env_names = get_flag_names(args_class, Scope.ENV | Scope.IMPORT)
+    unknown = env_settings.keys() - {*env_names, "env_factory"}
     require(
         not unknown, f"{sorted(unknown)} are not environment settings of {args_class.algorithm}"
     )
     try:
-        saved = {k: v for k, v in checkpoint["args"].items() if k in names - LOCAL_FLAGS}
-        args = args_class(**saved | local, is_resolved=True)
-        validate_values(args)
+        names -= set(get_flag_names(args_class, Scope.LOCAL))
+        saved = {k: v for k, v in checkpoint["args"].items() if k in names}
+        args = create_args(args_class, saved | local)
         weights, interface = dict(checkpoint["agent"]), checkpoint.get("interface")
         interface = None if interface is None else deserialize_interface(interface)
     except (AttributeError, LookupError, TypeError, ValueError, UsageError) as error:

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from typing import Any
 
-from common.errors import UsageError
-from common.signals import STOP_SIGNALS
+from .errors import UsageError
+from .signals import STOP_SIGNALS
 
 IS_POSIX = os.name == "posix"
 SHUTDOWN_TIMEOUT_SECONDS = 5

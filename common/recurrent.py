@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.errors import require
+from .errors import require
 
 
 def unroll_gru(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import json
 import math
 import re
@@ -10,12 +11,9 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -24,39 +22,26 @@ import torch
 from filelock import FileLock, Timeout
 from torch import nn
 
-from common import checkpoint, signals
-from common.args import PixelArgs, RunArgs, resolve_args
-from common.directories import create_output_directory, format_path_argument
-from common.envs import EnvFactory, make_envs, select_backend
-from common.envs.vector import AgentVectorEnv, Episode
-from common.errors import Interrupted, UsageError, import_extra, require
-from common.evaluation import Result, check_extra_instance, evaluate_policy, save_evaluation
-from common.logger import Logger, ProgressBar
-from common.runtime import configure_runtime, derive_seed, seed_everything, use_threads
-from common.video import check_rendering
+from . import checkpoint, signals
+from .args import get_settings
+from .directories import create_output_directory, format_path_argument
+from .env_config import RETRO_ID
+from .envs.spaces import require_same_spaces
+from .envs.vector import Episode
+from .episodes import read_episodes
+from .errors import DivergenceError, Interrupted, UsageError, require
+from .evaluation import Result, check_extra_instance, evaluate_policy, save_evaluation
+from .flags import RunArgs
+from .logger import Logger, ProgressBar
+from .optim import get_hyperparameters, restore_optimizer
+from .runtime import derive_seed, seed_everything
+from .trust import format_env_flags, sign_settings
 
 SAVE_INTERVAL_SECONDS = 60
 LOG_INTERVAL_STEPS = 500
 RETURN_WINDOW = 20  # episodes in the mean return
 
 EvaluationHook = Callable[[dict[str, Any]], bool | None]
-
-
-def prepare_args[Args: RunArgs](args: Args, env_factory: EnvFactory | None) -> Args:
-    """Returns a resolved copy of `args`, having tested the environment before anything is saved."""
-    args = resolve_args(args, env_factory)
-    if not args.evaluate and find_spec("triton"):
-        # torch.optim imports it later, which segfaults once Mesa's renderer has loaded its LLVM.
-        import_module("triton")
-    with configure_runtime(args):
-        if args.track:
-            import_extra("wandb")
-        if select_backend(args) == "registry":
-            with make_envs(args, 1) as envs:
-                envs.reset(seed=0)
-        if args.render or args.capture_video:
-            check_rendering(args)
-    return args
 
 
 @dataclasses.dataclass
@@ -68,38 +53,50 @@ class Progress:
     recent: tuple[float, ...] = ()  # the last RETURN_WINDOW returns
 
 
+def compute_digest(paths: list[str]) -> str | None:
+    """Lets a report separate the runs from before and after an edit of the environment."""
+    content = b"".join(sorted(Path(path).read_bytes() for path in paths if Path(path).is_file()))
+    return hashlib.sha256(content).hexdigest()[:12] if content else None
+
+
 class Run:
     """Entering the block creates or restores the run. Leaving it saves, and closes the envs.
 
-    `parts` are optimisers, target networks and anything else with a state_dict. After an exception
-    from an environment, the last finished update is saved. After any other, such as a NaN loss, the
-    previous checkpoint stays.
+    `stateful_objects` are optimisers, target networks and anything else with a state_dict. After an
+    exception from an environment, the last finished update is saved. After any other, such as a NaN
+    loss, the previous checkpoint stays.
     """
 
     def __init__(
         self,
         args: RunArgs,
-        envs: AgentVectorEnv,
+        envs: Any,
         agent: nn.Module,
         on_evaluation: EvaluationHook | None = None,
-        replay: checkpoint.Replay | None = None,
+        replay: Any = None,
         evaluate: Callable[..., dict[str, Any]] = evaluate_policy,
-        **parts: Any,
+        **stateful_objects: Any,
     ) -> None:
         has_evaluations = args.eval_every and args.eval_episodes
         require(has_evaluations or not on_evaluation, "on_evaluation needs eval_every and episodes")
-        if isinstance(args, PixelArgs):
-            args = dataclasses.replace(args, frame_skip=envs.frame_skip)
-        self.args, self.envs, self.agent, self.parts = args, envs, agent, parts
+        self.args, self.envs, self.agent = args, envs, agent
+        self.stateful_objects = {k: v for k, v in stateful_objects.items() if v is not None}
+        # Copied now, so that a schedule in the loop does not change what a resumed run starts from.
+        self.settings = get_settings(args)
+        self.initial_groups = {
+            name: get_hyperparameters(optimizer)
+            for name, optimizer in self.stateful_objects.items()
+            if isinstance(optimizer, torch.optim.Optimizer)
+        }
         self.on_evaluation, self.replay, self.evaluate = on_evaluation, replay, evaluate
         module = sys.modules[type(args).__module__]
         self.script = Path(getattr(module, "__file__", None) or f"{args.algorithm}.py")
-        self.init_from, self.interface = args.init_from, envs.serialize_interface()
-        self.is_new_env = True  # the weights have not been trained on this environment
+        self.init_from, self.interface = args.init_from, envs.unwrapped.serialize_interface()
+        self.env_digest = compute_digest(envs.unwrapped.source_files)
+        self.is_new_env = True  # the weights have had no update on this environment
         self.progress = Progress()  # as of the last finished update
         self.best_return = -math.inf
         self.unsaved_best: dict[str, Any] | None = None
-        self.update: Future | None = None  # the latest of overlap_update
         self.is_stop_requested = self.is_evaluating = self.is_saved = False
         self.signals = signals.StopSignals(self.is_simulating, self.save_all, signals.GRACE_SECONDS)
 
@@ -108,9 +105,7 @@ class Run:
         if args.eval_every and args.eval_episodes:
             check_extra_instance(args)
         if args.init_from:
-            saved = checkpoint.load_checkpoint(args.init_from, type(args))
-            self.is_new_env = saved["args"]["env_id"] != args.env_id
-            checkpoint.load_weights(self.agent, saved["agent"])
+            self.load_initial_state(args.init_from)
         if args.resume:
             self.directory = checkpoint.get_checkpoint_path(args.resume).parent
         else:
@@ -122,8 +117,7 @@ class Run:
 
         with ExitStack() as stack:
             stack.enter_context(self.signals)
-            stack.callback(lambda: self.envs.close())
-            self.executor = stack.enter_context(ThreadPoolExecutor(1))  # starts its thread lazily
+            stack.callback(self.envs.close)
             try:
                 stack.enter_context(FileLock(self.directory / ".lock", timeout=0))
             except Timeout:
@@ -131,17 +125,18 @@ class Run:
             if args.resume:
                 self.restore_checkpoint(args.resume)
             self.step = self.previous_step = self.progress.step
-            self.first, self.evaluated_step = self.progress, self.step
+            self.initial_progress, self.evaluated_step = self.progress, self.step
             self.recent_returns = deque(self.progress.recent, RETURN_WINDOW)
             self.logged_step = -LOG_INTERVAL_STEPS
             self.seed = derive_seed(args.seed, self.step, 1)  # for envs.reset
+            if (path := self.directory / "episodes.csv").exists():
+                read_episodes(path, args.info_keys)  # a damaged one fails before any write
             self.save_checkpoint()
-            self.save_settings(is_finished=False)
             if args.keep_checkpoints and self.step == 0:
                 self.save_snapshot()
             precision = getattr(args, "precision", "float32")
             print(
-                f"{args.env_id} ({self.envs.description})",
+                f"{args.env_id} ({self.envs.unwrapped.description})",
                 *([f"preset {args.preset}"] if hasattr(args, "preset") else []),
                 f"{args.device}, {precision}, {args.num_threads} threads | {self.directory}",
                 sep=" | ",
@@ -149,9 +144,13 @@ class Run:
             logger = Logger(self.directory, self.step, args.total_timesteps, args.info_keys)
             self.logger = stack.enter_context(logger)
             if args.track:
-                from common.tracking import open_tracker
+                from .tracking import open_tracker
 
                 logger.track_scalars = stack.enter_context(open_tracker(args, self.directory))
+            self.save_settings(is_finished=False)
+            for path in (self.directory / "eval.json", self.directory / "video.webm"):
+                with suppress(FileNotFoundError):
+                    path.replace(path.with_stem(f"{path.stem}_{self.step:09d}"))
             self.resources = stack.pop_all()
         self.start_time = time.perf_counter() - self.progress.seconds
         return self
@@ -160,19 +159,33 @@ class Run:
         with self.resources:
             if error is None:
                 self.progress = self.get_progress()
-            if error is None or self.is_simulating():
-                self.envs.is_busy = self.is_evaluating = False
+            if error is None or self.is_evaluating or self.envs.unwrapped.has_env_error:
+                self.is_evaluating = False
                 self.save_all(keep_replay=bool(error or self.signals.number))
-            else:
-                self.require_finite("the policy", "probability tensor contains" not in str(error))
+            elif not isinstance(error, UsageError):  # torch raises when it samples a NaN policy
+                self.require_finite_weights()
         return self.is_saved and isinstance(error, Interrupted)  # evaluate_and_summarize reraises
+
+    def load_initial_state(self, run: str) -> None:
+        """On the same environment, this also loads each object that `loads_with_init_from`."""
+        saved = checkpoint.load_checkpoint(run, type(self.args))
+        require_same_spaces(saved, self.envs.unwrapped, is_init_from=True)
+        checkpoint.load_weights(self.agent, saved["agent"])
+        env_ids = {saved["args"]["env_id"], self.args.env_id}  # console ids may select levels
+        self.is_new_env = len(env_ids) > 1 and not all(map(RETRO_ID.fullmatch, env_ids))
+        for name in (
+            () if self.is_new_env else self.stateful_objects.keys() & saved.get("parts", {})
+        ):
+            if getattr(self.stateful_objects[name], "loads_with_init_from", False):
+                self.stateful_objects[name].load_state_dict(saved["parts"][name])
 
     def restore_checkpoint(self, run: str) -> None:
         saved, args = checkpoint.load_checkpoint(run, type(self.args)), self.args
         is_complete = (
-            "parts" in saved and checkpoint.get_checkpoint_path(run).name == "checkpoint.pt"
+            "seconds" in saved and checkpoint.get_checkpoint_path(run).name == "checkpoint.pt"
         )
         require(is_complete, f"--resume takes a run directory; for {run}, use --init-from")
+        require_same_spaces(saved, self.envs.unwrapped)
         self.progress = Progress(*(saved[field.name] for field in dataclasses.fields(Progress)))
         self.best_return, self.is_new_env = saved["best_return"], saved.get("new_env", True)
         self.interface["has_masks"] = saved.get("interface", self.interface)["has_masks"]
@@ -180,27 +193,47 @@ class Run:
         with suppress(OSError, ValueError):
             settings = json.loads((self.directory / "args.json").read_text())
         self.init_from = settings.get("init_from")
+        if settings.get("env_digest") not in (None, self.env_digest):  # it has trained on both
+            self.env_digest = f"{settings['env_digest'].split('+')[0]}+{self.env_digest}"
         self.is_stop_requested = self.has_reached_target(saved["recent"])
-        if settings.get("finished", True):  # otherwise its final evaluation may be missing
+        # Otherwise, a run with no steps left only repeats its final evaluation.
+        if settings.get("finished", True) and not args.resume_if_exists:
             require(not self.is_stop_requested, "the run has reached its --target-return; raise it")
             is_extended = step < args.total_timesteps
             require(is_extended, f"the run has done its {step:,} steps; raise --total-timesteps")
 
         checkpoint.load_weights(self.agent, saved["agent"])
-        for name, part in self.parts.items():
-            if isinstance(part, torch.optim.Optimizer):  # hyper-parameters come from the flags
-                saved["parts"][name]["param_groups"] = part.state_dict()["param_groups"]
-            part.load_state_dict(saved["parts"][name])
+        self.restore_objects(saved)
         seed_everything(derive_seed(args.seed, step, 2), args.device)
         if self.replay is not None and step < args.total_timesteps:
-            if header := checkpoint.load_replay(self.replay, self.directory / "replay.bin"):
+            from .replay_files import load_replay
+
+            if header := load_replay(self.replay, self.directory / "replay.bin", args.algorithm):
                 age = f"step {header['step']:,}" if "step" in header else "an unrecorded step"
                 print(f"the checkpoint of step {step:,} continues with the replay buffer of {age}")
             else:
                 print("no saved replay buffer fits; the saved policy refills it before updating")
-        for path in (self.directory / "eval.json", self.directory / "video.webm"):
-            with suppress(FileNotFoundError):
-                path.replace(path.with_stem(f"{path.stem}_{step:09d}"))
+
+    def restore_objects(self, saved: dict[str, Any]) -> None:
+        """An explicit learning rate overrides the saved one, unless the command is a restart."""
+        args, settings = self.args, self.settings
+        has_new_schedule = settings.get("anneal_lr") != saved["args"].get("anneal_lr")
+        typed_rates = [
+            value
+            for name, value in settings.items()
+            if name.endswith("learning_rate")
+            if has_new_schedule or (args.is_explicit(name) and not args.resume_if_exists)
+        ]
+        for name, target in self.stateful_objects.items():
+            require(name in saved["parts"], f"that run has no saved {name}; use --init-from")
+            state = saved["parts"][name]
+            if isinstance(target, torch.optim.Optimizer):
+                initial_groups = saved.get("initial_groups", {}).get(name)
+                restore_optimizer(target, state, initial_groups, typed_rates)
+            elif hasattr(target, "base_lrs"):  # a scheduler
+                target.load_state_dict(state | {"base_lrs": target.base_lrs})
+            else:
+                target.load_state_dict(state)
 
     def should_continue(self) -> bool:
         return self.step < self.args.total_timesteps and not self.should_stop()
@@ -214,33 +247,15 @@ class Run:
 
     def is_simulating(self) -> bool:
         """While this is true no update is in progress, so the weights can be saved."""
-        return (self.envs.is_busy or self.is_evaluating) and (not self.update or self.update.done())
-
-    @contextmanager
-    def overlap_update(self, function: Callable[..., Any], *inputs: Any) -> Iterator[Future]:
-        """Runs function(*inputs) on half of the threads, at the same time as the block.
-
-        With one thread it runs before the block, and so it does on a GPU, where capturing a graph
-        forbids work in other threads.
-        """
-        thread_count = self.args.num_threads or 1
-        if thread_count == 1 or self.args.device != "cpu":
-            update: Future = Future()
-            update.set_result(function(*inputs))
-        else:
-            update = self.executor.submit(use_threads(thread_count // 2)(function), *inputs)
-        self.update = update
-        try:
-            yield update
-        finally:
-            wait([update])
+        return self.envs.unwrapped.is_in_env_call or self.is_evaluating
 
     @property
     def remaining_fraction(self) -> float:
         """Falls from 1 to 0 over the run, for schedules."""
         return max(0.0, 1 - self.step / self.args.total_timesteps)
 
-    def anneal_value(self, initial_value: float, is_enabled: bool) -> float:
+    def anneal_value(self, initial_value: float, is_enabled: bool = True) -> float:
+        """Decays linearly to 0 over the run."""
         return initial_value * (self.remaining_fraction if is_enabled else 1)
 
     def get_crossed_intervals(self, interval: int) -> range:
@@ -266,28 +281,33 @@ class Run:
             self.logger.log_episode(episode, self.step, seconds)
             self.recent_returns.append(episode.score)
             self.is_stop_requested |= self.has_reached_target(self.recent_returns)
-        self.speed = (self.step - self.first.step) / max(seconds - self.first.seconds, 1e-9)
+        start = self.initial_progress
+        self.speed = (self.step - start.step) / max(seconds - start.seconds, 1e-9)
         if not self.signals.number:  # the terminal may be gone, and must not prevent saving
             self.logger.show_progress(
                 self.step, self.speed, fmean(self.recent_returns or [math.nan])
             )
 
     def log_losses(self, losses: dict[str, Any], learning_rate: float) -> None:
-        """Raises at a NaN. Writes to TensorBoard at most every LOG_INTERVAL_STEPS."""
-        scalars = {f"losses/{name}": loss.item() for name, loss in losses.items()}
+        """Call after each update. Raises at a NaN, and logs at most every LOG_INTERVAL_STEPS."""
+        self.is_new_env = False
+        scalars = {f"losses/{k}": x.item() if torch.is_tensor(x) else x for k, x in losses.items()}
         self.require_finite("a loss", all(map(math.isfinite, scalars.values())))
         if self.args.resume and self.logged_step < 0 and not self.signals.number:
             ProgressBar.write(
-                f"resumed at step {self.first.step:,}, learning rate {learning_rate:.3g}"
+                f"resumed at step {self.initial_progress.step:,}, learning rate {learning_rate:.3g}"
             )
         if self.step - self.logged_step >= LOG_INTERVAL_STEPS:
             self.logged_step = self.step
             scalars |= {"charts/learning_rate": learning_rate, "charts/SPS": self.speed}
             self.logger.log_scalars(scalars, self.step)
 
+    def require_finite_weights(self) -> None:
+        self.require_finite("a weight", all(p.norm().isfinite() for p in self.agent.parameters()))
+
     def require_finite(self, name: str, is_finite: bool) -> None:
         if not is_finite:
-            raise UsageError(
+            raise DivergenceError(
                 f"{name} became NaN or infinite by step {self.step:,}; the last good checkpoint "
                 f"stays in {self.directory}; resume it with a lower --learning-rate"
             )
@@ -308,11 +328,10 @@ class Run:
 
     def get_snapshot(self) -> dict[str, Any]:
         """The part of a checkpoint that evaluation needs."""
-        self.require_finite("a weight", all(p.norm().isfinite() for p in self.agent.parameters()))
-        settings, weights = dataclasses.asdict(self.args), self.agent.state_dict()
-        self.interface["has_masks"] |= self.envs.action_mask.size > 0
-        snapshot = dict(algorithm=self.args.algorithm, args=settings, step=self.step, agent=weights)
-        return snapshot | {"interface": self.interface}
+        self.require_finite_weights()
+        self.interface["has_masks"] |= self.envs.unwrapped.action_mask.size > 0
+        snapshot = dict(algorithm=self.args.algorithm, args=self.settings, step=self.step)
+        return snapshot | {"agent": self.agent.state_dict(), "interface": self.interface}
 
     def save_snapshot(self) -> None:
         path = self.directory / f"checkpoint_{self.step:09d}.pt"
@@ -321,7 +340,8 @@ class Run:
     def save_checkpoint(self) -> None:
         content = self.get_snapshot() | vars(self.progress)
         content |= {"best_return": self.best_return, "new_env": self.is_new_env}
-        content["parts"] = {name: part.state_dict() for name, part in self.parts.items()}
+        content["parts"] = {name: x.state_dict() for name, x in self.stateful_objects.items()}
+        content["initial_groups"] = self.initial_groups
         if self.unsaved_best:
             checkpoint.save_checkpoint(self.unsaved_best, self.directory / "best.pt")
         checkpoint.save_checkpoint(content, self.directory / "checkpoint.pt")
@@ -333,7 +353,9 @@ class Run:
             if not keep_replay:
                 (self.directory / "replay.bin").unlink(missing_ok=True)
             elif self.replay is not None:
-                checkpoint.save_replay(self.replay, self.step, self.directory / "replay.bin")
+                from .replay_files import save_replay
+
+                save_replay(self.replay, self.step, self.directory / "replay.bin")
             self.is_saved = True
 
     def save_settings(self, is_finished: bool) -> None:
@@ -342,10 +364,10 @@ class Run:
             command = ["git", "-C", str(self.script.parent), "rev-parse", "--verify", "-q", "HEAD"]
             commit = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
         versions = {name: version(name) for name in ("torch", "gymnasium", "numpy", "ale-py")}
-        settings = dataclasses.asdict(self.args) | {"init_from": self.init_from}
+        settings = self.settings | {"init_from": self.init_from, "env_digest": self.env_digest}
         settings |= dict(script=self.script.name, versions=versions, git_commit=commit)
         # For the report. Whether the environment has masks is unknown until its first reset.
-        settings["has_applied_masks"] = bool(self.envs.action_mask.size) if is_finished else None
+        settings["has_applied_masks"] = self.interface["has_masks"] if is_finished else None
         checkpoint.save_json(settings | {"finished": is_finished}, self.directory / "args.json")
 
     def evaluate_if_due(self, poll_workers: Callable[[], None] | None = None) -> None:
@@ -406,5 +428,7 @@ class Run:
             flags += ["--total-timesteps", str(2 * self.step)]
         if self.has_reached_target(self.recent_returns):
             flags += ["--target-return", "None"]
+        if not sign_settings(self.settings):  # there is no key
+            command += format_env_flags(self.args)
         print("watch: ", shlex.join([*command, "--evaluate", directory, "--render"]))
         print("resume:", shlex.join([*command, "--resume", directory, *flags]), flush=True)

@@ -1,15 +1,20 @@
 """The device, threads, precision, random state and resource limits of this process."""
 
 import ctypes
+import importlib
 import math
 import os
 import platform
 import random
+import shutil
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -17,8 +22,9 @@ import psutil
 import torch
 from torch.distributions import Distribution
 
-from common.errors import UsageError, exit_on_error, require
+from .errors import exit_on_error, require
 
+COMPILED_DEVICE: ContextVar[str | None] = ContextVar("compiled_device", default=None)
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -38,14 +44,23 @@ def tune_allocator() -> None:
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
 
 
-def select_device(name: str, is_faster_on_cpu: bool) -> str:
-    if name == "auto":
-        return "cuda" if not is_faster_on_cpu and torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=name).item()
+def select_device(name: str) -> str:
+    try:  # fails on a GPU that this build of torch has no kernels for, and on MPS
+        device = "cuda" if name == "auto" else name
+        torch.ones(1, dtype=torch.float64, device=device).add(1).item()
     except Exception:
-        raise UsageError(f"there is no device {name!r} here; try --device auto") from None
-    return str(name)
+        require(name == "auto", f"there is no device {name!r} with float64 here; try --device auto")
+        return "cpu"
+    return device
+
+
+def select_thread_count(args: Any) -> int:
+    core_count = count_available_cores()
+    if args.get_env_config().encoding != "vector":  # beside a GPU, only the emulators use them
+        return core_count if args.device.startswith("cuda") else min(core_count, 8)
+    # For small matrix products, synchronising a second thread costs more than it saves.
+    product_size = getattr(args, "batch_size", 0) * math.prod(getattr(args, "hidden_sizes", [0]))
+    return min(core_count, 4) if product_size >= 2**23 else 1
 
 
 def select_precision(device: str) -> str:
@@ -72,9 +87,56 @@ def configure_runtime(args: Any, seed: int | None = None) -> Iterator[torch.devi
         stack.enter_context(use_threads(args.num_threads))
         stack.callback(cv2.setNumThreads, cv2.getNumThreads())
         cv2.setNumThreads(1)  # frames are too small to gain from threads
+        # torch has no public getter for this setting.
         stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
         Distribution.set_default_validate_args(False)  # validation synchronises with the GPU
         yield device
+
+
+def require_compiler(option: str) -> None:
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", default)
+    message = f"{option} needs the C++ compiler {compiler}; install it, set CXX, or drop {option}"
+    require(shutil.which(compiler), message)
+
+
+def compile_function(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    # On the CPU, the default Python wrapper would cost as much as the small kernels that it calls.
+    return torch.compile(function, options={"cpp_wrapper": device == "cpu"})
+
+
+def compile_if_enabled[Function: Callable[..., Any]](function: Function) -> Function:
+    """A decorator: with --graphs, training calls torch.compile(function) in its place."""
+    get_compiled = cache(partial(compile_function, function))
+
+    @wraps(function)
+    def call_function(*inputs: Any, **keywords: Any) -> Any:
+        device = not torch.compiler.is_compiling() and COMPILED_DEVICE.get()
+        return (get_compiled(device) if device else function)(*inputs, **keywords)
+
+    return cast(Function, call_function)
+
+
+@contextmanager
+def enable_compilation(args: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        if getattr(args, "graphs", False) and not args.evaluate:
+            stack.callback(COMPILED_DEVICE.reset, COMPILED_DEVICE.set(args.device))
+            # torch has no public option to notice a hook that is registered after compiling.
+            config = importlib.import_module("torch._dynamo").config
+            stack.enter_context(config.patch(skip_nnmodule_hook_guards=False))
+        yield
+
+
+@contextmanager
+def accelerate_rollout(device: str) -> Iterator[None]:
+    """For a block in which no weight changes. It affects only the speed.
+
+    torch gets one thread, since its idle ones would spin on the cores that the emulator needs. And
+    autocast keeps its bfloat16 copy of each weight until its outermost block ends, which this is.
+    """
+    with use_threads(1), torch.autocast(torch.device(device).type, enabled=False):
+        yield
 
 
 def seed_everything(seed: int, device: str = "cpu") -> None:

@@ -1,6 +1,5 @@
 """Implements --track: sends the TensorBoard scalars to Weights & Biases, under CleanRL's names."""
 
-import dataclasses
 import os
 import re
 import secrets
@@ -12,9 +11,10 @@ from pathlib import Path
 import wandb
 from tqdm import tqdm
 
-from common.args import RunArgs
-from common.checkpoint import open_atomic_writer
-from common.errors import UsageError
+from .args import get_settings
+from .checkpoint import open_atomic_writer
+from .errors import UsageError
+from .flags import RunArgs
 
 
 def load_or_create_run_id(path: Path, is_resumed: bool) -> str:
@@ -41,7 +41,7 @@ def open_tracker(
             entity=args.wandb_entity,
             id=load_or_create_run_id(run_directory / "wandb_run_id.txt", bool(args.resume)),
             name=run_directory.resolve().name,
-            config=dataclasses.asdict(args) | {"algorithm": args.algorithm},
+            config=get_settings(args) | {"algorithm": args.algorithm},
             resume="allow",
             allow_val_change=True,  # --resume may change --total-timesteps
             save_code=True,

@@ -4,7 +4,6 @@ Each checkpoint's settings are signed with a secret key in the user's data direc
 valid signature, any setting that names a module, a file or a constructor argument must be retyped.
 """
 
-import dataclasses
 import hmac
 import json
 import os
@@ -16,49 +15,50 @@ from typing import Any
 
 from platformdirs import user_data_path
 
-from common.env_ids import FACTORY_ID, PLAIN_ID
-from common.errors import UsageError
+from .env_config import FACTORY_ID, PLAIN_ID
+from .errors import UsageError
+from .flags import RunArgs, Scope, format_flag, get_flag_names
+
+KEY_BYTES = 32
 
 
 def sign_settings(settings: dict[str, Any]) -> str | None:
-    """Returns None if the key can be neither read nor created."""
-    path = user_data_path("plainrl") / "secret_key"
+    """Returns None if the key can be neither read nor created, or is too short."""
     try:
+        path = user_data_path("plainrl") / "secret_key"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:  # mode 600
-                file.write(secrets.token_bytes(32))
+                file.write(secrets.token_bytes(KEY_BYTES))
                 with suppress(FileExistsError):  # a concurrent run created it first
                     os.link(file.name, path)
-        message = json.dumps(settings, sort_keys=True, default=str).encode()
-        return hmac.new(path.read_bytes(), message, "sha256").hexdigest()
-    except OSError:
+        key, message = path.read_bytes(), json.dumps(settings, sort_keys=True, default=str).encode()
+    except (OSError, RuntimeError):  # the latter if the user has no home directory
         return None
+    return hmac.new(key, message, "sha256").hexdigest() if len(key) >= KEY_BYTES else None
 
 
-def has_own_signature(checkpoint: dict[str, Any]) -> bool:
-    signature = checkpoint.get("signature")
-    return bool(signature) and signature == sign_settings(checkpoint["args"])
+def format_env_flags(args: RunArgs) -> list[str]:
+    """The words that confirm the settings of an unsigned run."""
+    words = ["--env-kwargs", args.env_kwargs] if args.env_kwargs != "{}" else []
+    for name in reversed(get_flag_names(type(args), Scope.IMPORT)):
+        if value := getattr(args, name):
+            words[:0] = [format_flag(name), *([value] if isinstance(value, str) else value)]
+    return words
 
 
-def require_trusted_settings(args: Any, typed_kwargs: str, checkpoint: dict[str, Any]) -> None:
-    """Raises if `args` has inherited an unsafe setting from an unsigned checkpoint."""
-    if has_own_signature(checkpoint):
-        return
-    ids = {name: getattr(args, name) for name in args.env_id_flags if getattr(args, name)}
+def require_trusted_settings(typed: RunArgs, merged: RunArgs) -> None:
+    """Raises if an unsigned checkpoint has added an unsafe setting to the `typed` ones."""
+    ids = {name: getattr(merged, name) for name in get_flag_names(type(typed), Scope.IMPORT)}
     has_safe_ids = all(
         isinstance(value, str) and PLAIN_ID.fullmatch(value)
         for name, value in ids.items()
-        if name in args.implicit and not (name == "env_id" and FACTORY_ID.fullmatch(value))
+        if value
+        and not typed.is_explicit(name)
+        and not (name == "env_id" and FACTORY_ID.fullmatch(value))
     )
-    typed_args = dataclasses.replace(args, env_kwargs=typed_kwargs)
-    if has_safe_ids and args.get_env_kwargs() == typed_args.get_env_kwargs():
-        return
-    settings = ids | ({"env_kwargs": args.env_kwargs} if args.env_kwargs != "{}" else {})
-    words = []
-    for name, value in settings.items():
-        words += [f"--{name.replace('_', '-')}", *([value] if isinstance(value, str) else value)]
-    raise UsageError(
-        "this run was not signed with your key, and its environment settings can run code; "
-        f"if you trust them, add: {shlex.join(words)}"
-    )
+    if not has_safe_ids or merged.env_kwargs != typed.env_kwargs:
+        raise UsageError(
+            "this run was not signed with your key, and its environment settings can run code; "
+            f"if you trust them, add: {shlex.join(format_env_flags(merged))}"
+        )

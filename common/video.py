@@ -8,10 +8,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from common.args import RunArgs
-from common.envs import is_user_env, make_envs
-from common.envs.adapter import is_raised_by_user_code
-from common.errors import Interrupted, UsageError, require
+from .envs import is_user_env, make_envs
+from .envs.adapter import is_raised_by_user_code
+from .errors import Interrupted, UsageError, require
+from .flags import RunArgs
 
 
 class Viewer(ExitStack):
@@ -57,7 +57,7 @@ def check_rendering(args: RunArgs) -> None:
             frame = envs.render_frame()
     except Exception as error:
         is_bug = not isinstance(error, UsageError) and is_raised_by_user_code(error)
-        if is_bug and is_user_env(args):
+        if is_bug and is_user_env(args.get_env_config()):
             raise
         raise UsageError(
             f"{args.env_id} cannot render to rgb_array; set its render_mode, or drop --render and "
@@ -65,4 +65,4 @@ def check_rendering(args: RunArgs) -> None:
         ) from None
     if args.render:
         with Viewer() as viewer:
-            viewer.show_frame(frame, envs.fps)
+            viewer.show_frame(frame, envs.metadata["render_fps"])

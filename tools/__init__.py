@@ -1,5 +1,5 @@
 """Command-line tools, installed as `plainrl.tools` to leave the name `tools` free in site-packages.
 
-Each tool prepends its package's parent directory to sys.path, so `from tools import ...` resolves
-to this package both in a checkout and in an installation.
+A file that runs as `python tools/NAME.py` has no parent package, so it imports the others from
+`plainrl.tools`. The other modules use relative imports.
 """

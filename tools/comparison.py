@@ -12,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UsageError, require
-from tools import atari_scores
-from tools.estimators import (
+
+from . import atari_scores
+from .estimators import (
     Estimate,
     compute_improvement_probability,
     compute_iqm,
     compute_profile,
     estimate_with_interval,
 )
-from tools.run_results import RunGroup, RunResult, format_label
+from .run_results import RunGroup, RunResult, format_label
 
 RETURN_METRICS = ("return", "eval/return")
 THRESHOLD_COUNT = 201

@@ -13,20 +13,17 @@ bootstrap intervals, and statistics.svg the performance profiles (Agarwal et al.
 
 import hashlib
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
+from plainrl.tools import report_tables
+from plainrl.tools.comparison import compare_methods, read_reference_scores
+from plainrl.tools.report_plots import create_comparison_figure, create_figure
+from plainrl.tools.run_results import group_runs, read_runs_by_env
+from plainrl.tools.text_formats import escape_markdown, format_table, normalize_text, write_csv
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.errors import UsageError, exit_on_error, import_extra, require  # noqa: E402
-from tools import report_tables  # noqa: E402
-from tools.comparison import compare_methods, read_reference_scores  # noqa: E402
-from tools.report_plots import create_comparison_figure, create_figure  # noqa: E402
-from tools.run_results import group_runs, read_runs_by_env  # noqa: E402
-from tools.text_formats import escape_markdown, format_table, normalize_text, write_csv  # noqa: E402
+from common.errors import UsageError, exit_on_error, import_extra, require
 
 MAX_STEM_BYTES = 200  # NAME_MAX is 255 bytes
 

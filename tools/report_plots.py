@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tools.comparison import Comparison
-from tools.run_results import SCORE_WINDOW, RunGroup, RunResult
-from tools.text_formats import normalize_text
+from .comparison import Comparison
+from .run_results import SCORE_WINDOW, RunGroup, RunResult
+from .text_formats import normalize_text
 
 
 def select_colors(count: int) -> list[Any]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from statistics import fmean, stdev
 
-from tools.atari_scores import get_atari_reference
-from tools.comparison import RETURN_METRICS, Comparison
-from tools.estimators import CONFIDENCE_LEVEL, MIN_SEEDS_PER_TASK, MIN_TOTAL_RUNS, Estimate
-from tools.run_results import RunGroup
-from tools.text_formats import Cell, format_table, normalize_text
+from .atari_scores import get_atari_reference
+from .comparison import RETURN_METRICS, Comparison
+from .estimators import CONFIDENCE_LEVEL, MIN_SEEDS_PER_TASK, MIN_TOTAL_RUNS, Estimate
+from .run_results import RunGroup
+from .text_formats import Cell, format_table, normalize_text
 
 COLUMNS = ["Environment", "Settings", "Runs", "Steps", "Minutes", "Score", "Evaluation"]
 TOO_FEW_SEEDS = "too few seeds"
@@ -44,7 +44,7 @@ def collect_values(env_id: str, group: RunGroup, columns: list[str]) -> list[lis
                 for score in values[f"{prefix}return"]
             ]
     return [
-        [float(run.steps[-1]) for run in scored_runs],
+        [run.step_count for run in scored_runs or group.runs if run.step_count],
         [float(run.minutes[-1]) for run in scored_runs],
         *values.values(),
     ]
@@ -131,8 +131,8 @@ def format_comparison(
     notes = list(comparison.notes)
     if any(row[-1] == TOO_FEW_SEEDS for rows in tables for row in rows):
         notes.append(
-            f"An interval needs {MIN_SEEDS_PER_TASK} finished seeds on each task, and "
-            f"{MIN_TOTAL_RUNS} runs in total."
+            f"An interval needs, per method, {MIN_SEEDS_PER_TASK} finished seeds on each task "
+            f"and {MIN_TOTAL_RUNS} over all tasks."
         )
 
     def format_text(text: str) -> str:

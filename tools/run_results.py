@@ -1,6 +1,5 @@
 """Reads run directories, and groups the runs that differ only in their seed."""
 
-import csv
 import json
 import math
 import os
@@ -12,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import require
+from common.episodes import COLUMNS, read_episodes
+from common.errors import UsageError, require
+from common.flags import PixelArgs, Scope, get_flag_names
 
 SCORE_WINDOW = 20  # episodes
+DIGEST_LABEL_LENGTH = 8
 # Keys of args.json that do not separate groups: they control execution, logging or evaluation.
-IGNORED_KEYS = {"seed", "run_dir", "resume", "evaluate", "device", "num_threads", "precision"}
-IGNORED_KEYS |= {"env_workers", "env_timeout", "versions", "git_commit", "track", "info_keys"}
-IGNORED_KEYS |= {"eval_episodes", "eval_every", "eval_max_steps", "keep_checkpoints"}
-IGNORED_KEYS |= {"graphs", "render", "capture_video", "wandb_project_name", "wandb_entity"}
+IGNORED_KEYS = {*get_flag_names(PixelArgs, Scope.EXECUTION), "graphs", "versions", "git_commit"}
 
 Settings = dict[str, Any]
 
@@ -34,6 +33,7 @@ class RunResult(NamedTuple):
     metrics: dict[str, float]
     finished: bool
     seed: int | None
+    step_count: float  # includes the steps after the last episode, if the run has finished
 
 
 class RunGroup(NamedTuple):
@@ -55,11 +55,6 @@ def compute_moving_average(values: np.ndarray) -> np.ndarray:
     return sums / np.where(counts, counts, np.nan)
 
 
-def parse_column(rows: list[str], index: int) -> np.ndarray:
-    """An empty or missing cell becomes NaN."""
-    return np.array([float("".join(row.split(",")[index : index + 1]) or "nan") for row in rows])
-
-
 def read_settings(saved_args: Settings) -> Settings:
     settings = {key: value for key, value in saved_args.items() if key not in IGNORED_KEYS}
     # --action-masks has no effect on an environment without masks, so what separates groups is
@@ -70,8 +65,7 @@ def read_settings(saved_args: Settings) -> Settings:
     return settings if has_applied_masks is None else settings | {"action_masks": has_applied_masks}
 
 
-def read_evaluation_metrics(path: Path) -> dict[str, float]:
-    evaluation = json.loads(path.read_bytes())
+def get_evaluation_metrics(evaluation: dict[str, Any]) -> dict[str, float]:
     metrics = {"eval/return": float(evaluation["mean"])}
     for key, value in evaluation.items():
         if type(value) in (int, float) and key not in ("mean", "std", "step"):
@@ -79,37 +73,44 @@ def read_evaluation_metrics(path: Path) -> dict[str, float]:
     return metrics
 
 
+def read_checkpoint_step(run_directory: Path) -> int:
+    """Returns 0 if the checkpoint has been deleted or is damaged."""
+    if not (run_directory / "checkpoint.pt").exists():
+        return 0
+    from common.checkpoint import read_checkpoint  # deferred, because it imports torch
+
+    try:
+        return read_checkpoint(run_directory)["step"]
+    except UsageError:
+        return 0
+
+
 def read_run(run_directory: Path, curve_column: str = "return") -> RunResult:
     saved_args = {**json.loads((run_directory / "args.json").read_bytes())}
     for key in ("env_id", "script"):
         if not isinstance(saved_args.get(key), str) or not saved_args[key]:
             raise ValueError(f"args.json has no {key}")
-    header, *rows = (run_directory / "episodes.csv").read_text("utf-8").split("\n")
-    rows = rows[:-1]  # the last line is either empty or partially written
-    table = np.loadtxt(rows, delimiter=",", usecols=range(3), ndmin=2) if rows else np.empty((0, 3))
-    steps, seconds, returns = table.T
-
-    extra_columns = {name: i for i, name in enumerate(next(csv.reader([header]))) if i >= 4}
-    last_values = {"return": returns[-SCORE_WINDOW:]}
-    last_values |= {k: parse_column(rows[-SCORE_WINDOW:], i) for k, i in extra_columns.items()}
+    table = read_episodes(run_directory / "episodes.csv", saved_args.get("info_keys") or ())
+    steps, minutes = table["step"], table["seconds"] / 60
+    columns = {k: values for k, values in table.items() if k == "return" or k not in COLUMNS}
+    last_values = {name: values[-SCORE_WINDOW:] for name, values in columns.items()}
     metrics = {
         name: fmean(finite_values)
         for name, values in last_values.items()
         if (finite_values := values[np.isfinite(values)].tolist())
     }
+    evaluation = {}
     if has_evaluation := (run_directory / "eval.json").exists():
-        metrics |= read_evaluation_metrics(run_directory / "eval.json")
+        evaluation = json.loads((run_directory / "eval.json").read_bytes())
+        metrics |= get_evaluation_metrics(evaluation)
     metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
 
-    if curve_column in extra_columns:
-        values = parse_column(rows, extra_columns[curve_column])
-    else:
-        values = returns if curve_column == "return" else np.full(len(returns), np.nan)
     finished = saved_args.pop("finished", has_evaluation)
-    curve, settings = compute_moving_average(values), read_settings(saved_args)
-    return RunResult(
-        settings, steps.copy(), seconds / 60, curve, metrics, finished, saved_args.get("seed")
-    )
+    final_step = (evaluation.get("step") or read_checkpoint_step(run_directory)) if finished else 0
+    step_count = float(steps.max(initial=final_step))
+    curve = compute_moving_average(columns.get(curve_column, np.full(len(steps), np.nan)))
+    settings, seed = read_settings(saved_args), saved_args.get("seed")
+    return RunResult(settings, steps, minutes, curve, metrics, finished, seed, step_count)
 
 
 def read_runs_by_env(
@@ -126,8 +127,9 @@ def read_runs_by_env(
         try:
             run = read_run(run_directory, curve_column)
             runs_by_env[run.settings["env_id"]].append(run)
-        except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
-            print(f"skipped the invalid run {run_directory}: {error!r}", file=sys.stderr)
+        except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
+            cause = str(error) if isinstance(error, UsageError) else repr(error)
+            print(f"skipped the invalid run {run_directory}: {cause}", file=sys.stderr)
     return runs_by_env
 
 
@@ -187,5 +189,7 @@ def select_label_keys(settings: Settings, all_settings: list[Settings]) -> list[
 
 
 def format_label(settings: Settings, keys: list[str]) -> str:
+    if isinstance(digest := settings.get("env_digest"), str):
+        settings = settings | {"env_digest": digest[:DIGEST_LABEL_LENGTH]}
     values = [f"{key}={settings.get(key, '?')}" for key in keys]
     return " ".join([settings["script"].removesuffix(".py"), *values])

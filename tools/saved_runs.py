@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from common.policy import Policy, load_policy
-from tools.scripts import find_script
+
+from .scripts import find_script
 
 
 @dataclass(kw_only=True)

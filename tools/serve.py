@@ -9,6 +9,7 @@ statistics, and GET /runs describes the served runs. The server has no authentic
 import asyncio
 import base64
 import ipaddress
+import itertools
 import json
 import shutil
 import signal
@@ -27,17 +28,16 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import tyro
+from plainrl.tools.saved_runs import RunOptions, load_run
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.args import format_flag, resolve_args  # noqa: E402
-from common.checkpoint import get_checkpoint_path  # noqa: E402
-from common.envs.spaces import serialize_space  # noqa: E402
-from common.errors import Interrupted, UsageError, exit_on_error, import_extra, require  # noqa: E402
-from common.policy import Policy, State  # noqa: E402
-from common.runtime import use_threads  # noqa: E402
-from common.signals import GRACE_SECONDS  # noqa: E402
-from tools.saved_runs import RunOptions, load_run  # noqa: E402
+from common.args import resolve_args
+from common.checkpoint import get_checkpoint_path
+from common.envs.spaces import serialize_space
+from common.errors import Interrupted, UsageError, exit_on_error, import_extra, require
+from common.flags import format_flag
+from common.policy import Policy, State
+from common.runtime import use_threads
+from common.signals import GRACE_SECONDS
 
 POLL_SECONDS = 0.1
 MAX_SEED = 2**32 - 1
@@ -50,6 +50,8 @@ class Options(RunOptions):
     port: int = 8000  # 0 selects a free port
     allowed_hosts: tuple[str, ...] = ()  # names accepted in the Host header, besides localhost
     max_body_bytes: int = 4_000_000  # the limit on a request's body
+    max_connections: int = 64  # with more open connections, a request gets the status 503
+    request_timeout: float = 30  # seconds that a client has to send a complete request
     max_episodes: int = 100  # the limit on `episodes` in POST /evaluate
     evaluation_timeout: float = 600  # seconds after which an evaluation is stopped
 
@@ -115,6 +117,17 @@ def convert_to_json(value: Any) -> Any:
     if isinstance(value, float) and not np.isfinite(value):
         return None
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def reject_string_arrays(name: str, value: Any) -> None:
+    """NumPy would pad every element of such an array to the length of its longest string."""
+    values = [value]
+    while values:
+        items = list(itertools.chain.from_iterable(x for x in values if type(x) is list))
+        types = set(map(type, items))
+        require(str not in types, f"{name} has a string in an array; expected numbers")
+        values = [entry for x in values if type(x) is dict for entry in x.values()]
+        values += items if types & {list, dict} else []
 
 
 def check_headers(headers: Mapping[str, str], allowed_hosts: set[str]) -> None:
@@ -219,6 +232,7 @@ def create_app(runs: dict[str, ServedRun], options: Options, is_stopping: Any) -
                 "observation_space": serialize_space(policy.observation_space),
                 "action_space": serialize_space(policy.action_space),
                 "frame_skip": policy.frame_skip,
+                "requires_action_mask": policy.has_masks,
                 "can_evaluate": error is None,
             }
             for name, (policy, _, error) in runs.items()
@@ -233,6 +247,8 @@ def create_app(runs: dict[str, ServedRun], options: Options, is_stopping: Any) -
         body = await read_body(request, options.max_body_bytes, defaults)
         policy = get_run(body["run"]).policy
         require(body["obs"] is not None, "the field obs is missing")
+        for name in ("obs", "action_mask"):
+            reject_string_arrays(name, body[name])
         state = decode_state(policy, body["state"])
         # On the event loop: a hand-over to a thread would take longer than the prediction.
         try:
@@ -266,7 +282,8 @@ def create_app(runs: dict[str, ServedRun], options: Options, is_stopping: Any) -
         require_request(error is None, 403, str(error))
         require_request(not evaluation_lock.locked(), 429, "another evaluation is in progress")
         command = [*command, f"--eval-episodes={episodes}", f"--seed={seed}"]
-        command += ["--greedy"] * (body["deterministic"] and hasattr(policy.args, "greedy"))
+        if hasattr(policy.args, "greedy"):  # its default differs between scripts
+            command.append("--greedy" if body["deterministic"] else "--no-greedy")
         async with evaluation_lock:
             stop = threading.Event()
             task = asyncio.create_task(
@@ -302,12 +319,39 @@ def open_listener(host: str, port: int) -> socket.socket:
     return listener
 
 
+def create_http_protocol(request_timeout: float) -> type[asyncio.Protocol]:
+    """Uvicorn's own timeout covers only the idle time between requests."""
+    import h11
+    from uvicorn.protocols.http.h11_impl import H11Protocol
+
+    class TimeoutProtocol(H11Protocol):
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self.request_timer = self.loop.call_later(request_timeout, self.abort_if_incomplete)
+
+        def on_response_complete(self) -> None:
+            self.request_timer.cancel()
+            self.request_timer = self.loop.call_later(request_timeout, self.abort_if_incomplete)
+            super().on_response_complete()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self.request_timer.cancel()
+            super().connection_lost(error)
+
+        def abort_if_incomplete(self) -> None:
+            if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
+                self.transport.abort()
+
+    return TimeoutProtocol
+
+
 def main(options: Options) -> None:
     import_extra("fastapi")
     uvicorn = import_extra("uvicorn")
     require(options.runs, "name at least one run")
     require(options.host, "--host must be an address, such as 127.0.0.1")
-    for name in ("max_body_bytes", "max_episodes", "evaluation_timeout"):
+    limits = ("max_body_bytes", "max_connections", "max_episodes")
+    for name in (*limits, "request_timeout", "evaluation_timeout"):
         require(getattr(options, name) > 0, f"{format_flag(name)} must be above 0")
     has_one_run = len(options.runs) == 1
     for name in options.get_env_settings():
@@ -321,7 +365,13 @@ def main(options: Options) -> None:
         }
         app = create_app(runs, options, lambda: server.should_exit)
         config = uvicorn.Config(
-            app, log_level="warning", ws="none", lifespan="off", timeout_graceful_shutdown=5
+            app,
+            log_level="warning",
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=5,
+            http=create_http_protocol(options.request_timeout),
+            limit_concurrency=options.max_connections + 1,  # uvicorn's bound is exclusive
         )
         server: Any = uvicorn.Server(config)
         with open_listener(options.host, options.port) as listener:
@@ -342,6 +392,8 @@ def raise_interrupted(signal_number: int, frame: Any) -> None:
 def run_cli() -> None:
     # Uvicorn raises the signal again after its shutdown; the default action would skip cleanup.
     signal.signal(signal.SIGTERM, raise_interrupted)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     cv2.setNumThreads(1)  # frames are too small to gain from threads
     with exit_on_error():
         main(tyro.cli(Options, description=__doc__))

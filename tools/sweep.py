@@ -18,6 +18,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -25,11 +26,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tyro
+from plainrl.tools.scripts import SCRIPT_NAMES
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.errors import UsageError, exit_on_error, import_extra, require  # noqa: E402
-from tools.scripts import SCRIPT_NAMES  # noqa: E402
+from common.errors import UsageError, exit_on_error, import_extra, require
 
 RESERVED_FLAGS = {"--seed", "--run-dir", "--exp-name", "--resume", "--evaluate"}
 PROCESS_POLL_SECONDS = 0.05
@@ -72,17 +71,21 @@ class Job(NamedTuple):
     flags: list[str]
     run_directory: Path
     core_count: int
+    core_flag: str = "--num-threads"  # the flag that receives `core_count`
 
     @property
     def log_path(self) -> Path:
         return self.run_directory / "log.txt"
 
+    def read_args(self) -> dict[str, Any]:
+        try:
+            return {**json.loads((self.run_directory / "args.json").read_bytes())}
+        except (OSError, ValueError, TypeError):
+            return {}
+
     def is_finished(self) -> bool:
         """Reads args.json, because exit status 0 does not prove that training completed."""
-        try:
-            return json.loads((self.run_directory / "args.json").read_bytes())["finished"] is True
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        return self.read_args().get("finished") is True
 
     def build_command(self) -> list[str]:
         flags, directory_flag = self.flags, "--run-dir"
@@ -91,11 +94,9 @@ class Job(NamedTuple):
             # an explicit --env-id. Only --init-from conflicts with --resume.
             groups = [g for g in group_by_flag(flags) if get_flag_name(g[0]) != "--init-from"]
             flags, directory_flag = sum(groups, []), "--resume"
-        is_synchronous = re.search(r"--synchronous|--preset[= ]a2c", " ".join(flags))
-        has_workers = b"num_workers:" in self.script.read_bytes() and not is_synchronous
         return [
             *(sys.executable, format_path_argument(self.script)),
-            *("--num-workers" if has_workers else "--num-threads", str(self.core_count)),
+            *(self.core_flag, str(self.core_count)),
             *flags,
             *(directory_flag, format_path_argument(self.run_directory)),
         ]
@@ -187,6 +188,33 @@ def create_jobs(options: Options, shared_flags: list[str]) -> list[Job]:
         run_directory = options.out / f"{name}__{digest}"
         jobs[run_directory] = Job(options.script, flags, run_directory, options.cores_per_run)
     return list(jobs.values())
+
+
+def read_script_help(script: Path) -> str:
+    """Only the script's parser knows its flags, since it may import or subclass its `Args`."""
+    command = [sys.executable, format_path_argument(script), "--help"]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    return re.sub(r"\x1b\[[\d;]*m", "", result.stdout.decode(errors="replace"))  # ANSI colours
+
+
+def select_core_flag(script_help: str, flags: list[str]) -> str:
+    """Returns --num-workers if the run starts A3C workers, and otherwise --num-threads."""
+    if not re.search(r"(?m)^\W*--num-workers (\{|[A-Z])", script_help):
+        return "--num-threads"
+    pattern = r"(?ms)^\W*--(preset|synchronous)(?:, --| \{).*?\(default:\W*(\w+)"
+    defaults, text = dict(re.findall(pattern, script_help)), " ".join(flags)
+    preset = [defaults.get("preset"), *re.findall(r"--preset[= ](\S+)", text)][-1]
+    is_synchronous = preset == "a2c" or defaults.get("synchronous") == "True"
+    if switches := re.findall(r"--(no[-_])?synchronous", text):
+        is_synchronous = not switches[-1]
+    return "--num-threads" if is_synchronous else "--num-workers"
+
+
+def list_edited_envs(jobs: list[Job]) -> list[str]:
+    """Returns the ids of the environments whose source file differs between runs."""
+    versions = {(args.get("env_id"), args.get("env_digest")) for args in map(Job.read_args, jobs)}
+    counts = Counter(str(env_id) for env_id, digest in versions if digest)
+    return sorted(env_id for env_id, count in counts.items() if count > 1)
 
 
 def print_message(message: str) -> None:
@@ -397,11 +425,18 @@ def main(options: Options, shared_flags: list[str]) -> None:
         raise UsageError(f"cannot create --out {options.out}: {error.strerror}") from None
     pending = [job for job in jobs if not job.is_finished()]
     print_message(f"{len(jobs)} runs, of which {len(jobs) - len(pending)} have finished")
+    script_help = read_script_help(options.script) if pending else ""
+    pending = [job._replace(core_flag=select_core_flag(script_help, job.flags)) for job in pending]
     if options.slurm is not None:
         run_on_slurm(pending, options)
     else:
         core_count = options.cores or get_default_core_count()
         run_locally(pending, max(1, core_count // options.cores_per_run))
+    for env_id in list_edited_envs(jobs):
+        print_message(
+            f"warning: {env_id} was edited between runs, so the report separates them; "
+            "to train every run on the current version, use another --out"
+        )
     failed = [job for job in pending if not job.is_finished()]
     for job in failed:
         print_message(format_failure(job, options))

@@ -2,18 +2,21 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from common.envs.spaces import convert_to_rgb
-from common.errors import UsageError, require
+from ..env_config import EnvConfig
+from ..errors import UsageError, require
+from .spaces import convert_to_rgb
 
 # Keys in a backend's info, for what the learner sees where that differs from the score.
 LEARNER_REWARD, LIFE_LOST = "plainrl/reward", "plainrl/life_lost"
 ACTION_MASK, RESET_INFO = "plainrl/action_mask", "plainrl/reset_info"
+PACKAGE_PREFIX = __name__.removesuffix("envs.adapter")
+LIBRARY_PREFIXES = (PACKAGE_PREFIX, "gymnasium.", "importlib.", "_frozen_importlib.", "ale_py.")
 API_MISMATCH = re.compile(r"values to unpack|cannot unpack|reset\(\) got an unexpected keyword")
 API_MESSAGE = (
     "the environment does not follow the Gymnasium API: reset(self, *, seed=None, options=None) "
@@ -42,28 +45,29 @@ def iterate_wrappers(env: gym.Env) -> Iterator[gym.Env]:
 
 
 def is_raised_by_user_code(error: BaseException | None) -> bool:
-    """False if all frames of the exception and its causes are in Gymnasium, importlib or common."""
+    """False if all frames of the exception and its causes are in Gymnasium or this package."""
     if error is None:
         return False
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    packages = {module.partition(".")[0] for module in modules}
-    packages -= {"gymnasium", "common", "importlib", "_frozen_importlib", "ale_py"}
-    return bool(packages) or is_raised_by_user_code(error.__cause__ or error.__context__)
+    is_foreign = any(not f"{module}.".startswith(LIBRARY_PREFIXES) for module in modules)
+    return is_foreign or is_raised_by_user_code(error.__cause__ or error.__context__)
 
 
 class EnvAdapter:
+    source_files: Sequence[str] = ()
+
     def __init__(
         self,
         env: gym.Env,
         encoder: Any,
-        args: Any,
+        config: EnvConfig,
         frame_skip: int = 1,
         info_keys: tuple[str, ...] = (),
     ) -> None:
         self.env, self.encoder, self.frame_skip = env, encoder, frame_skip
-        self.info_keys = {*info_keys, *args.info_keys, "is_success", ACTION_MASK}
+        self.info_keys = {*info_keys, *config.info_keys, "is_success", ACTION_MASK}
         for layer in iterate_wrappers(env):
             has_statistics = any(type(x).__name__ == "RunningMeanStd" for x in vars(layer).values())
             require(
@@ -72,12 +76,12 @@ class EnvAdapter:
                 "in every evaluation; remove it, since the scripts normalise their inputs",
             )
 
-    def get_interface(self) -> tuple[Any, gym.Space, gym.Space, float]:
-        """The env's and the agent's observation spaces, the action space, and steps per second."""
+    def get_interface(self) -> tuple[Any, ...]:
+        """Both observation spaces, the action space, steps per second, and the source files."""
         fps = (self.env.metadata.get("render_fps") or 30) / self.frame_skip
         space = getattr(self.encoder, "input_space", self.env.observation_space)
         env_space = None if type(space) is gym.Space else space  # an emulator declares none
-        return env_space, self.encoder.agent_space, self.env.action_space, fps
+        return env_space, self.encoder.agent_space, self.env.action_space, fps, self.source_files
 
     def reset(self, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:  # an environment may sample from its spaces
@@ -133,10 +137,14 @@ class EnvAdapter:
     @staticmethod
     def explain_error(error: Exception) -> Exception:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_caller = frame.f_globals.get("__name__", "").startswith(("gymnasium.", "common."))
+        is_caller = frame.f_globals.get("__name__", "").startswith(("gymnasium.", PACKAGE_PREFIX))
         if is_caller and API_MISMATCH.search(str(error)):
             return UsageError(f"{API_MESSAGE} ({error})")
         return error
+
+    def call_attribute(self, name: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        attribute = self.env.get_wrapper_attr(name)
+        return attribute(*inputs, **keywords) if callable(attribute) else attribute
 
     def render(self) -> Any:
         return convert_to_rgb(self.env.render())

@@ -1,5 +1,6 @@
 """The Atari backend: the ALE's C++ vector environment, under the DQN protocol."""
 
+import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -14,12 +15,12 @@ from ale_py.vector_env import AtariVectorEnv as AleVectorEnv
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 
-from common.args import PixelArgs
-from common.envs import refuse_flags
-from common.envs.adapter import Step
-from common.envs.vector import AgentVectorEnv
-from common.errors import UsageError, require
-from common.runtime import require_memory
+from ..env_config import EnvConfig
+from ..errors import UsageError, require
+from ..runtime import require_memory
+from . import refuse_flags
+from .adapter import Step
+from .vector import AgentVectorEnv
 
 EMULATOR_BYTES = 2**22
 KWARG_RANGES = {  # the ALE does not check these
@@ -87,14 +88,13 @@ class AtariVectorEnv(AgentVectorEnv):
     a serve. The ALE presses it only at the start of a game, where a sticky action can override it.
     """
 
-    clips_rewards = True
-
-    def __init__(self, ale: Any, render_ale: Any, args: PixelArgs, frame_skip: int) -> None:
-        shape = (args.screen_size, args.screen_size, args.obs_bytes // args.screen_size**2)
+    def __init__(self, ale: Any, render_ale: Any, config: EnvConfig, frame_skip: int) -> None:
+        shape = (config.screen_size, config.screen_size, config.obs_bytes // config.screen_size**2)
         obs_space = Box(0, 255, shape, np.uint8)
-        super().__init__(ale.num_envs, obs_space, ale.single_action_space, 60 / frame_skip, args)
+        super().__init__(ale.num_envs, obs_space, ale.single_action_space, 60 / frame_skip, config)
         # The vector env cannot render, so a full-colour copy of env 0 takes the same actions.
-        self.ale, self.render_ale, self.frame_skip = ale, render_ale, frame_skip
+        self.ale, self.render_ale = ale, render_ale
+        self.metadata.update(frame_skip=frame_skip, clips_rewards=True)
         names = [action.name for action in ale.ale.get_action_set()]
         self.fire_action = names.index("FIRE") if "FIRE" in names else None
 
@@ -135,26 +135,29 @@ class AtariVectorEnv(AgentVectorEnv):
 
 
 def make_backend_envs(
-    args: PixelArgs, num_envs: int, render: bool, is_separate: bool = False
+    config: EnvConfig, num_envs: int, render: bool, is_separate: bool = False
 ) -> AtariVectorEnv:
-    kwargs, spec = args.get_env_kwargs(), gym.registry[args.env_id.removeprefix("ale_py:")].kwargs
+    kwargs, spec = (
+        dict(config.env_kwargs),
+        gym.registry[config.env_id.removeprefix("ale_py:")].kwargs,
+    )
     for name, value in kwargs.items():
         require(name in KWARG_RANGES, f"Atari's --env-kwargs are {', '.join(KWARG_RANGES)}")
         low, high = KWARG_RANGES[name]
         is_valid = isinstance(value, int | float) and low <= value <= high
         require(is_valid, f"{name} must be between {low} and {high}, not {value!r}")
-    refuse_flags(args, "env_wrappers", "env_workers", "from_pixels", "info_keys")
-    require_memory(num_envs, EMULATOR_BYTES + 8 * args.obs_bytes, "--num-envs")
+    refuse_flags(config, "env_wrappers", "env_workers", "from_pixels", "info_keys")
+    require_memory(num_envs, EMULATOR_BYTES + 8 * config.obs_bytes, "--num-envs")
     # The id gives the game and the sticky actions. Its frame skip would multiply with ours.
     kwargs = {"repeat_action_probability": spec["repeat_action_probability"]} | kwargs
-    frame_skip = args.frame_skip or 4
+    frame_skip = config.frame_skip or 4
     make_ale: Any = partial(
         AleVectorEnv, spec["game"], frameskip=frame_skip, reward_clipping=False, **kwargs
     )
-    size, grayscale = args.screen_size, args.grayscale
+    size, grayscale = config.screen_size, config.grayscale
     options: dict[str, Any] = dict(img_height=size, img_width=size, grayscale=grayscale)
-    options |= dict(stack_num=args.frame_stack, autoreset_mode=AutoresetMode.SAME_STEP)
-    thread_count = min(num_envs, args.num_threads or 1)
+    options |= dict(stack_num=config.frame_stack, autoreset_mode=AutoresetMode.SAME_STEP)
+    thread_count = min(num_envs, config.num_threads or 1)
     try:
         if is_separate:
             ales = [make_ale(1, num_threads=1, **options) for _ in range(num_envs)]
@@ -162,12 +165,14 @@ def make_backend_envs(
         else:
             ale = make_ale(num_envs, num_threads=thread_count, **options)
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"the ALE refuses {args.env_kwargs}; check --env-kwargs") from None
+        raise UsageError(
+            f"the ALE refuses {json.dumps(config.env_kwargs)}; check --env-kwargs"
+        ) from None
     render_ale = None
     if render:
         render_ale = make_ale(1, img_height=210, img_width=160, stack_num=1, grayscale=False)
-    envs = AtariVectorEnv(ale, render_ale, args, frame_skip)
-    envs.native_observation_space = get_screen_space(spec["game"], args.grayscale)
+    envs = AtariVectorEnv(ale, render_ale, config, frame_skip)
+    envs.native_observation_space = get_screen_space(spec["game"], config.grayscale)
     envs.description = f"sticky actions {kwargs['repeat_action_probability']:g}"
     return envs
 

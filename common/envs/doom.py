@@ -15,15 +15,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.args import PixelArgs
-from common.envs import refuse_flags
-from common.envs.adapter import LEARNER_REWARD, EnvAdapter
-from common.envs.noisy_tv import NoisyTV
-from common.envs.spaces import FrameEncoder
-from common.envs.vector import EnvGroup, GymVectorEnv
-from common.errors import UsageError, import_extra, require
-from common.processes import block_stop_signals
-from common.runtime import require_memory
+from ..env_config import EnvConfig
+from ..errors import UsageError, import_extra, require
+from ..processes import block_stop_signals
+from ..runtime import require_memory
+from . import refuse_flags
+from .adapter import LEARNER_REWARD, EnvAdapter
+from .noisy_tv import NoisyTV
+from .spaces import make_encoder
+from .vector import EnvGroup, GymVectorEnv
 
 ENGINE_BYTES = 2**25
 # Returns in these scenarios are in the hundreds, so the learner's reward is scaled by 0.01.
@@ -33,6 +33,9 @@ FIXED_CONFIG["available_game_variables"] = ["POSITION_X", "POSITION_Y", "ANGLE"]
 # The smallest screen, and none of the buffers that the agent does not observe.
 DEFAULT_CONFIG: dict[str, Any] = {"screen_resolution": "RES_160X120"}
 DEFAULT_CONFIG |= {"automap_buffer_enabled": False, "audio_buffer_enabled": False}
+# MyWayHome as in Pathak et al. (2017): three buttons, and named spawns as x, y and heading.
+MAZE_BUTTONS = ["TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD"]
+MAZE_SPAWNS = {"dense": None, "sparse": [240, -176, 0], "very-sparse": [544, -672, 180]}
 
 
 def find_scenario(env_id: str) -> tuple[Path, dict[str, Any]]:
@@ -191,21 +194,24 @@ class DoomVectorEnv(GymVectorEnv):
         return super().reset_envs(seed)
 
 
-def make_backend_envs(args: PixelArgs, num_envs: int, render: bool) -> DoomVectorEnv:
-    (scenario, config), frame_skip = find_scenario(args.env_id), args.frame_skip or 4
-    refuse_flags(args, "env_wrappers", "env_workers", "from_pixels")
-    require_memory(num_envs, ENGINE_BYTES + 8 * args.obs_bytes, "--num-envs")
+def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> DoomVectorEnv:
+    (scenario, settings), frame_skip = find_scenario(config.env_id), config.frame_skip or 4
+    refuse_flags(config, "env_wrappers", "env_workers", "from_pixels")
+    require_memory(num_envs, ENGINE_BYTES + 8 * config.obs_bytes, "--num-envs")
 
     def make_adapter() -> EnvAdapter:
-        kwargs = config | args.get_env_kwargs()
+        kwargs = settings | dict(config.env_kwargs)
+        if str(spawn := kwargs.get("spawn")) in MAZE_SPAWNS:
+            kwargs = (
+                {"available_buttons": MAZE_BUTTONS} | kwargs | {"spawn": MAZE_SPAWNS[str(spawn)]}
+            )
         has_tv = kwargs.pop("noisy_tv", False)
         env: gym.Env = DoomEnv(scenario, frame_skip, kwargs)
         env = NoisyTV(env) if has_tv else env
-        encoder = FrameEncoder(None, args.screen_size, args.frame_stack, args.grayscale)
-        return EnvAdapter(env, encoder, args, info_keys=("x", "y"))
+        return EnvAdapter(env, make_encoder(config, None), config, info_keys=("x", "y"))
 
-    envs = DoomVectorEnv(EnvGroup([make_adapter] * num_envs), num_envs, args)
-    envs.frame_skip, envs.fps = frame_skip, 35 / frame_skip
+    envs = DoomVectorEnv(EnvGroup([make_adapter] * num_envs), num_envs, config)
+    envs.metadata.update(frame_skip=frame_skip, render_fps=35 / frame_skip)
     if scenario.stem == "deadly_corridor":  # a short episode with a scaled return above 20
-        envs.max_mean_reward = 0.8
+        envs.metadata["max_mean_reward"] = 0.8
     return envs

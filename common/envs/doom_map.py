@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import open_atomic_writer
-from common.run import Run
+from ..checkpoint import open_atomic_writer
+from ..env_config import DOOM_ID
+from ..run import Run
 
 CELL_SIZE = 32  # map units; the width of the player
 DRAW_INTERVAL_STEPS = 50_000
@@ -19,7 +20,7 @@ class VisitMap(nn.Module):
 
     def __init__(self, envs: Any) -> None:
         super().__init__()
-        self.walls = np.array(envs.group.adapters[0].env.unwrapped.read_walls())
+        self.walls = np.array(envs.unwrapped.group.adapters[0].env.unwrapped.read_walls())
         self.origin = self.walls.min((0, 1)) // CELL_SIZE * CELL_SIZE
         width, height = ((self.walls.max((0, 1)) - self.origin) // CELL_SIZE + 1).astype(int)
         self.register_buffer("counts", torch.zeros(height, width, dtype=torch.int64))
@@ -51,3 +52,8 @@ class VisitMap(nn.Module):
         with open_atomic_writer(run.directory / "visits.png") as file:
             file.write(png)
         run.logger.log_image("visits", png, run.step)
+
+
+def make_visit_map(envs: Any, env_id: str) -> VisitMap | None:
+    """Only Doom reports positions."""
+    return VisitMap(envs) if DOOM_ID.fullmatch(env_id) else None

@@ -3,6 +3,7 @@ masks, wrappers, encoders and resets are those of the registry backend."""
 
 import difflib
 import itertools
+import json
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,14 +15,13 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import TransformObservation
 
-from common.args import PixelArgs, RunArgs
-from common.env_ids import PROCGEN_ID
-from common.envs import registry
-from common.envs.adapter import EnvAdapter
-from common.envs.procgen import get_level_range
-from common.envs.spaces import MIN_IMAGE_SIDE
-from common.envs.vector import EnvGroup, GymVectorEnv
-from common.errors import UsageError, import_extra, require
+from ..env_config import EnvConfig
+from ..errors import UsageError, import_extra, require
+from . import registry
+from .adapter import EnvAdapter
+from .procgen import validate_procgen_kwargs
+from .spaces import MIN_IMAGE_SIDE
+from .vector import EnvGroup, GymVectorEnv
 
 RESERVED_KWARGS = {"num_envs", "batch_size", "num_threads", "seed", "env_seed", "render_mode"}
 MISSION_SIZE = 128
@@ -42,29 +42,32 @@ def stack_rows(rows: Sequence[Any]) -> Any:
 class Pool:
     """Builds the native pool on demand, because EnvPool takes its seeds at construction."""
 
-    def __init__(self, args: RunArgs, size: int, render: bool) -> None:
-        self.envpool, self.name = import_extra("envpool"), args.env_id.removeprefix("envpool:")
+    def __init__(self, config: EnvConfig, size: int, render: bool) -> None:
+        self.envpool, self.name = import_extra("envpool"), config.env_id.removeprefix("envpool:")
         if self.name not in (names := self.envpool.list_all_envs()):
             similar = ", ".join(difflib.get_close_matches(self.name, names))
             hint = f"try {similar}" if similar else "see envpool.list_all_envs()"
             raise UsageError(f"EnvPool has no task {self.name!r}; {hint}")
-        kwargs = args.get_env_kwargs()
-        if PROCGEN_ID.fullmatch(args.env_id):
-            get_level_range(kwargs)  # Procgen would accept a negative count, or overflow
+        kwargs = dict(config.env_kwargs)
+        validate_procgen_kwargs(config.env_id, kwargs)
         reserved = sorted(RESERVED_KWARGS & kwargs.keys())
         require(not reserved, f"the script sets {', '.join(reserved)}; drop it from --env-kwargs")
         if render:
             kwargs["render_mode"] = "rgb_array"
-        self.kwargs = kwargs | dict(num_envs=size, num_threads=min(size, args.num_threads or 1))
+        self.kwargs = kwargs | dict(num_envs=size, num_threads=min(size, config.num_threads or 1))
         try:
             spec = self.envpool.make_spec(self.name, **self.kwargs)
-            if isinstance(args, PixelArgs) and hasattr(spec.config, "stack_num"):
+            if (config.encoding != "vector" or config.drops_mask_entry) and hasattr(
+                spec.config, "stack_num"
+            ):
                 self.kwargs.setdefault("stack_num", 1)  # or it would multiply with --frame-stack
                 spec = self.envpool.make_spec(self.name, **self.kwargs)
         except (TypeError, ValueError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
-            raise UsageError(f"EnvPool refuses --env-kwargs {args.env_kwargs} ({cause})") from None
-        require(spec.config.max_num_players == 1, f"{args.env_id} has more than one player")
+            raise UsageError(
+                f"EnvPool refuses --env-kwargs {json.dumps(config.env_kwargs)} ({cause})"
+            ) from None
+        require(spec.config.max_num_players == 1, f"{config.env_id} has more than one player")
         with warnings.catch_warnings(action="ignore"):  # float64 bounds of a float32 Box
             self.spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
         self.native: Any = None
@@ -161,17 +164,17 @@ def make_pool_env(pool: Pool, index: int) -> gym.Env:
     return TransformObservation(env, *conversion) if conversion else env
 
 
-def make_backend_envs(args: RunArgs, num_envs: int, render: bool) -> GymVectorEnv:
-    has_frames = render or getattr(args, "from_pixels", False)
-    pool = Pool(args, num_envs, has_frames)
+def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> GymVectorEnv:
+    has_frames = render or config.from_pixels
+    pool = Pool(config, num_envs, has_frames)
     # A wrapper may change the action, and a worker cannot share a pool: each env gets its own.
-    if args.env_wrappers or args.env_workers:
-        builders = [lambda: make_pool_env(Pool(args, 1, has_frames), 0)] * num_envs
-        envs = registry.make_vector_env(args, builders)
+    if config.env_wrappers or config.env_workers:
+        builders = [lambda: make_pool_env(Pool(config, 1, has_frames), 0)] * num_envs
+        envs = registry.make_vector_env(config, builders)
     else:
         builders = [partial(make_pool_env, pool, index) for index in range(num_envs)]
-        envs = registry.make_vector_env(args, builders, PoolGroup)
-    has_native_obs = not (args.env_wrappers or getattr(args, "from_pixels", False))
+        envs = registry.make_vector_env(config, builders, PoolGroup)
+    has_native_obs = not (config.env_wrappers or config.from_pixels)
     if has_native_obs and get_conversion(pool.spaces[0]):
         envs.native_observation_space = pool.spaces[0]
     return envs

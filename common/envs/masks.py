@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
-from common.envs.adapter import ACTION_MASK
-from common.errors import UsageError, require
+from ..errors import UsageError, require
+from .adapter import ACTION_MASK
 
 
 def get_choice_sizes(space: Any) -> list[int]:
@@ -41,7 +41,7 @@ def flatten_mask(space: Any, mask: Any) -> np.ndarray:
             raise UsageError(f"the action mask's parts have {sizes} entries; expected {expected}")
         mask = np.concatenate(masks)
     mask = np.asarray(mask)
-    if mask.dtype.kind == "f" and (mask < 0).any():  # 0 and -inf would be read as the opposite
+    if mask.dtype.kind in "fi" and (mask < 0).any():  # 0 and -inf would be read as the opposite
         raise UsageError("action_mask must be booleans, not offsets for the logits")
     return mask.astype(bool).ravel()
 

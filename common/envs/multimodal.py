@@ -9,9 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from common.args import PixelArgs
-from common.envs.spaces import MIN_IMAGE_SIDE, ActionDecoder, VectorEncoder, convert_to_array
-from common.errors import UsageError, require
+from ..env_config import EnvConfig
+from ..errors import UsageError, require
+from .spaces import ARRAY_SPACES, MIN_IMAGE_SIDE, ActionDecoder, VectorEncoder, convert_to_array
 
 MAX_CATEGORY_COUNT = 4096  # integers with a larger range are magnitudes
 
@@ -95,6 +95,27 @@ def classify_space(space: Any, allows_grid: bool) -> str:
     return "image" if len(space.shape) > 2 or min(sides) >= MIN_IMAGE_SIDE else "vector"
 
 
+def classify_entries(space: gym.Space, config: EnvConfig) -> dict[Path, str]:
+    """Maps each observed path to a result of classify_space."""
+    leaves = dict(iterate_paths(space))
+    if keys := [*config.state_keys, *["pixels"] * config.from_pixels]:
+        leaves = select_leaves(leaves, keys, "--state-keys")
+    else:  # a mask that is shaped like the board would otherwise take its position head
+        leaves = {p: leaves[p] for p in leaves if p[:1] != ("action_mask",)} or leaves
+    for path, leaf in leaves.items():
+        require(
+            isinstance(leaf, ARRAY_SPACES),
+            f"the observation's {format_path(path)!r} is a {type(leaf).__name__} space, not an "
+            "array; list the other keys in --state-keys, or encode it in a wrapper",
+        )
+    kinds = {p: classify_space(leaves[p], config.categorical_keys is None) for p in leaves}
+    if config.from_pixels:  # even a frame that is as small as a grid
+        kinds["pixels",] = "image"
+    for path in select_leaves(leaves, config.categorical_keys or (), "--categorical-keys"):
+        kinds[path] = "grid"
+    return kinds
+
+
 class ImageEncoder:
     """Returns (H, W, C): uint8 for 8-bit pixels, and otherwise floats in their own units."""
 
@@ -156,10 +177,8 @@ class MultimodalEncoder:
     Stacked frames lie along the last axis, oldest first.
     """
 
-    def __init__(
-        self, space: gym.Space, kinds: dict[Path, str], args: PixelArgs, stack_all: bool
-    ) -> None:
-        """`kinds` maps each observed path to a result of classify_space."""
+    def __init__(self, space: gym.Space, config: EnvConfig) -> None:
+        kinds = classify_entries(space, config)
         require(kinds, f"the observation space {space} is empty")
         leaves = dict(iterate_paths(space))
         self.parts: dict[str, tuple[Path, Any]] = {}
@@ -171,7 +190,7 @@ class MultimodalEncoder:
             elif kind == "grid":
                 self.parts[f"grid.{name}"] = path, GridEncoder(leaf, name)
             else:
-                encoder = ImageEncoder(leaf, args.screen_size, args.grayscale)
+                encoder = ImageEncoder(leaf, config.screen_size, config.grayscale)
                 self.parts[f"image.{name}"] = path, encoder
         frame_spaces = {name: encoder.agent_space for name, (_, encoder) in self.parts.items()}
         if self.vector_paths:
@@ -180,7 +199,7 @@ class MultimodalEncoder:
 
         self.stack_sizes, stacked_spaces = {}, []
         for name, box in frame_spaces.items():
-            count = args.frame_stack if stack_all or name.startswith("image.") else 1
+            count = config.frame_stack if config.stack_state or name.startswith("image.") else 1
             self.stack_sizes[name] = count
             stacked_box = Box(np.tile(box.low, count), np.tile(box.high, count), dtype=box.dtype)
             stacked_spaces.append((name, stacked_box))

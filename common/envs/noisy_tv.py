@@ -6,7 +6,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from common.errors import require
+from ..errors import require
 
 TILE_COUNT = 4  # per side; independent pixels would average to grey when the frame is resized
 

@@ -13,53 +13,57 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.spaces import Dict, Discrete
 from gymnasium.wrappers import AddRenderObservation, TransformObservation
 
-from common.args import PixelArgs, RunArgs
-from common.envs import ATARI_ENTRY_POINT, spaces
-from common.envs.adapter import EnvAdapter, is_raised_by_user_code
-from common.envs.masks import ActionMaskWrapper
-from common.envs.vector import EnvGroup, GymVectorEnv
-from common.envs.workers import WorkerGroup
-from common.errors import EXTRA_BY_MODULE, UsageError, format_install_hint, require
-from common.runtime import require_memory
+from ..env_config import FACTORY_ID, EnvConfig
+from ..errors import EXTRA_BY_MODULE, UsageError, format_install_hint, require
+from ..runtime import require_memory
+from . import ATARI_ENTRY_POINT, spaces
+from .adapter import LIBRARY_PREFIXES, EnvAdapter, is_raised_by_user_code, iterate_wrappers
+from .masks import ActionMaskWrapper
+from .vector import EnvGroup, GymVectorEnv
 
 WORKER_BYTES = 2**25
+OPEN_ENVS: WeakValueDictionary[tuple[int, int], gym.Env] = WeakValueDictionary()  # by pid and id
 
 
-def make_backend_envs(args: RunArgs, num_envs: int, render: bool) -> GymVectorEnv:
-    from_pixels = getattr(args, "from_pixels", False)
-    builders = [
-        partial(make_env, args, from_pixels or (render and index == 0)) for index in range(num_envs)
-    ]
-    return make_vector_env(args, builders)
+def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> GymVectorEnv:
+    require(
+        config.env_factory or not FACTORY_ID.fullmatch(config.env_id),
+        "this run was trained on an env_factory; call train(args, env_factory=...) with it again",
+    )
+    has_frames = [config.from_pixels or (render and index == 0) for index in range(num_envs)]
+    return make_vector_env(config, [partial(make_env, config, x) for x in has_frames])
 
 
 def make_vector_env(
-    args: RunArgs, builders: Sequence[Callable[[], gym.Env]], group_class: type[EnvGroup] = EnvGroup
+    config: EnvConfig,
+    builders: Sequence[Callable[[], gym.Env]],
+    group_class: type[EnvGroup] = EnvGroup,
 ) -> GymVectorEnv:
     """Each builder returns one environment, before --env-wrappers and the encoder."""
     num_envs = len(builders)
-    if isinstance(args, PixelArgs):
-        require_memory(num_envs, 8 * args.obs_bytes, "--num-envs")
-    factories = [partial(make_adapter, args, builder) for builder in builders]
+    if config.encoding != "vector":
+        require_memory(num_envs, 8 * config.obs_bytes, "--num-envs")
+    factories = [partial(make_adapter, config, builder) for builder in builders]
     group: Any
-    if worker_count := min(args.env_workers, num_envs):
+    if worker_count := min(config.env_workers, num_envs):
+        from .workers import WorkerGroup
+
         require_memory(worker_count, WORKER_BYTES, "--env-workers")
-        group = WorkerGroup(factories, worker_count, args.env_timeout)
+        group = WorkerGroup(factories, worker_count, config.env_timeout)
     else:
         group = group_class(factories)
-    envs = GymVectorEnv(group, num_envs, args)
-    envs.frame_skip = getattr(args, "frame_skip", None) or 1
-    return envs
+    return GymVectorEnv(group, num_envs, config)
 
 
-def make_adapter(args: RunArgs, build_env: Callable[[], gym.Env]) -> EnvAdapter:
+def make_adapter(config: EnvConfig, build_env: Callable[[], gym.Env]) -> EnvAdapter:
     with ExitStack() as stack:
-        for name in [*([] if args.env_factory else [args.env_id]), *args.env_wrappers]:
+        for name in [*([] if config.env_factory else [config.env_id]), *config.env_wrappers]:
             if source := name.rpartition(":")[0]:  # stays until close(), for lazy imports
                 sys.path.append(
                     os.path.abspath(Path(source).parent if source.endswith(".py") else "")
@@ -68,7 +72,15 @@ def make_adapter(args: RunArgs, build_env: Callable[[], gym.Env]) -> EnvAdapter:
         stack.callback(lambda: env is None or env.close())
         env = None
         env = build_env()
-        for name in args.env_wrappers:
+        key = os.getpid(), id(env.unwrapped)
+        require(
+            key not in OPEN_ENVS,
+            f"{config.env_id} returned an environment that is already open, so the episodes would "
+            "mix; construct a new one in each call",
+        )
+        OPEN_ENVS[key] = env.unwrapped
+        stack.callback(OPEN_ENVS.pop, key, None)
+        for name in config.env_wrappers:
             with explain_errors(f"cannot apply {name!r}; check --env-wrappers"):
                 wrapper = import_attribute(name)
                 require(
@@ -76,14 +88,31 @@ def make_adapter(args: RunArgs, build_env: Callable[[], gym.Env]) -> EnvAdapter:
                     f"--env-wrappers takes module:Name or file.py:Name, not {name!r}",
                 )
                 env = require_env(wrapper(env), name)
-        if args.action_masks:
-            env = ActionMaskWrapper(env, args.supports_action_masks, args.env_hint)
-        if isinstance(args, PixelArgs):
-            env = select_pixels(env, args)
-        encoder = args.make_encoder(env.observation_space) or make_default_encoder(env, args)
-        adapter = EnvAdapter(env, encoder, args, getattr(args, "frame_skip", None) or 1)
+        if config.action_masks:
+            env = ActionMaskWrapper(env, config.supports_action_masks, config.hint)
+        env = select_pixels(env, config)
+        validate_spaces(env, config)
+        encoder = spaces.make_encoder(config, env.observation_space)
+        adapter = EnvAdapter(env, encoder, config, config.frame_skip or 1)
+        adapter.source_files = find_source_files(env, config)
         adapter.close = stack.pop_all().close  # type: ignore[method-assign]
     return adapter
+
+
+def find_source_files(env: gym.Env, config: EnvConfig) -> list[str]:
+    """The files of the user's classes in `env`, and those that --env-id and --env-wrappers name."""
+    modules = [sys.modules.get(type(layer).__module__) for layer in iterate_wrappers(env)]
+    names = [*([] if config.env_factory else [config.env_id]), *config.env_wrappers]
+    sources = {name.rpartition(":")[0] for name in names} - {"", "envpool"}
+    return sorted(
+        {
+            module.__file__
+            for module in (*modules, *map(import_source, sources))
+            if module and getattr(module, "__file__", None)
+            if not module.__name__.startswith(LIBRARY_PREFIXES)
+        }
+        - {None}
+    )
 
 
 def remove_last_entry(entries: list[str], entry: str) -> None:
@@ -141,17 +170,17 @@ def is_registered_as(factory: Any, name: str) -> bool:
     return any(re.split("[.:]", str(module))[0] == package for module in modules)
 
 
-def make_env(args: RunArgs, render: bool) -> gym.Env:
-    kwargs, name = args.get_env_kwargs(), args.env_id.rpartition(":")[2]
-    with explain_errors(f"cannot make {args.env_id!r}; check --env-id and --env-kwargs"):
-        factory = args.env_factory or import_attribute(args.env_id)
+def make_env(config: EnvConfig, render: bool) -> gym.Env:
+    kwargs, name = dict(config.env_kwargs), config.env_id.rpartition(":")[2]
+    with explain_errors(f"cannot make {config.env_id!r}; check --env-id and --env-kwargs"):
+        factory = config.env_factory or import_attribute(config.env_id)
         require(factory or not name.endswith(".py"), f"give --env-id as {name}:Name")
-        if not factory or (not args.env_factory and is_registered_as(factory, name)):
+        if not factory or (not config.env_factory and is_registered_as(factory, name)):
             factory = partial(gym.make, name, disable_env_checker=True)
         parameters = inspect.signature(factory).parameters.values()
         if render and any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
             kwargs["render_mode"] = "rgb_array"
-        return require_env(factory(**kwargs), args.env_id)
+        return require_env(factory(**kwargs), config.env_id)
 
 
 def require_env(env: Any, name: str) -> gym.Env:
@@ -167,43 +196,43 @@ class RenderRgb(gym.Wrapper):
         return spaces.convert_to_rgb(self.env.render())
 
 
-def select_pixels(env: gym.Env, args: PixelArgs) -> gym.Env:
+def select_pixels(env: gym.Env, config: EnvConfig) -> gym.Env:
     """Applies --from-pixels, and unwraps an observation that is only a mask and one other entry."""
-    if args.from_pixels:
+    if config.from_pixels:
         with explain_errors(
-            f"--from-pixels needs {args.env_id} to render with render_mode='rgb_array'"
+            f"--from-pixels needs {config.env_id} to render with render_mode='rgb_array'"
         ):
-            return AddRenderObservation(RenderRgb(env), render_only=not args.keeps_state)
+            return AddRenderObservation(RenderRgb(env), render_only=config.encoding != "multimodal")
     space = env.observation_space
     has_mask = isinstance(space, Dict) and len(space) == 2 and "action_mask" in space.spaces
-    if has_mask and not args.keeps_state:
+    if has_mask and config.drops_mask_entry:
         (key,) = space.keys() - {"action_mask"}
         return TransformObservation(env, lambda obs: obs[key], space[key])
     return env
 
 
-def make_default_encoder(env: gym.Env, args: RunArgs) -> Any:
+def validate_spaces(env: gym.Env, config: EnvConfig) -> None:
     """Refuses a space that this kind of script cannot learn from, unless a saved run has it."""
     space: Any = env.observation_space
-    is_saved_run = args.resume or args.evaluate
-    if not isinstance(args, PixelArgs):
+    is_saved_run = config.is_saved_run
+    if config.encoding == "vector":
         for leaf, _ in spaces.iterate_leaves(space):
             is_large = spaces.is_image(leaf) and math.prod(leaf.shape) > spaces.MAX_FLAT_IMAGE_SIZE
             require(
                 is_saved_run or not is_large or spaces.is_category_grid(leaf),
-                f"{args.env_id} returns images of shape {leaf.shape}; {args.env_hint}",
+                f"{config.env_id} returns images of shape {leaf.shape}; {config.hint}",
             )
-        return spaces.VectorEncoder(space, args.env_hint)
-    if env.spec and env.spec.entry_point == ATARI_ENTRY_POINT and ":" not in args.env_id:
-        require(args.env_factory, f"give the full Atari id, such as {env.spec.id}")
+    if config.encoding != "pixels":
+        return
+    if env.spec and env.spec.entry_point == ATARI_ENTRY_POINT and ":" not in config.env_id:
+        require(config.env_factory, f"give the full Atari id, such as {env.spec.id}")
     require(
         spaces.is_image(space) and isinstance(env.action_space, Discrete),
         "this script needs uint8 (H, W) or (H, W, 3) images and Discrete actions, which "
-        f"{args.env_id} does not have; {args.env_hint}",
+        f"{config.env_id} does not have; {config.hint}",
     )
     require(
         is_saved_run or not spaces.is_category_grid(space),
-        f"{args.env_id} returns a {space.shape} grid with values up to {space.high.max()}, which "
-        f"resizing and grayscale conversion would destroy; {args.env_hint}",
+        f"{config.env_id} returns a {space.shape} grid with values up to {space.high.max()}, which "
+        f"resizing and grayscale conversion would destroy; {config.hint}",
     )
-    return spaces.FrameEncoder(space, args.screen_size, args.frame_stack, args.grayscale)

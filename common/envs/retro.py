@@ -11,14 +11,14 @@ from weakref import WeakSet
 import gymnasium as gym
 import numpy as np
 
-from common.args import PixelArgs
-from common.envs import refuse_flags
-from common.envs.adapter import LEARNER_REWARD, LIFE_LOST, EnvAdapter
-from common.envs.spaces import FrameEncoder
-from common.envs.vector import EnvGroup, GymVectorEnv
-from common.envs.workers import WorkerGroup
-from common.errors import UsageError, import_extra, require
-from common.runtime import require_memory
+from ..env_config import EnvConfig
+from ..errors import UsageError, import_extra, require
+from ..runtime import require_memory
+from . import refuse_flags
+from .adapter import LEARNER_REWARD, LIFE_LOST, EnvAdapter
+from .spaces import make_encoder
+from .vector import EnvGroup, GymVectorEnv
+from .workers import WorkerGroup
 
 EMULATOR_BYTES = 2**25
 
@@ -73,7 +73,7 @@ def list_contest_levels(is_test: bool) -> list[tuple[str, str]]:
 def read_level_list(path: str) -> dict[str, tuple[str, str]]:
     """Returns each row's game and state, keyed by its location for error messages."""
     import_extra("pandas")
-    from common.envs.tables import read_table  # imports pandas, which only a list needs
+    from .tables import read_table  # imports pandas, which only a list needs
 
     levels = {}
     for line, game, state in read_table(path, ["game", "state"]).itertuples():
@@ -148,7 +148,9 @@ def find_levels(env_id: str, kwargs: dict[str, Any]) -> list[Level]:
         states = [other.state for other in levels if str(other) == str(level)]
         require(len(states) == 1, f"{' and '.join(states)} have the same name; rename one")
         has_user_files = Path(level.state).is_absolute() or Path(level.rules.scenario).is_absolute()
-        if has_user_files and not RetroEnv.resident:  # a run in progress checked them at start-up
+        if (
+            has_user_files and not RetroEnv.emulator_owners
+        ):  # a run in progress checked them at start-up
             check_level_loads(level)
     return levels
 
@@ -174,7 +176,7 @@ class RetroEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"]}
     render_mode = "rgb_array"
     # A process can hold only one emulator. This set holds the env, if any, that owns it.
-    resident: ClassVar[WeakSet[Any]] = WeakSet()
+    emulator_owners: ClassVar[WeakSet[Any]] = WeakSet()
 
     def __init__(
         self, levels: list[Level], frame_skip: int, index: int = 0, num_envs: int = 1
@@ -189,7 +191,7 @@ class RetroEnv(gym.Env):
     def load_level(self, level: Level) -> None:
         retro = import_extra("stable_retro")
         if self.game is None or self.game.gamename != level.game:
-            for env in {self, *self.resident}:  # a fork inherits its parent's
+            for env in {self, *self.emulator_owners}:  # a fork inherits its parent's
                 env.close_emulator()
             self.game = retro.make(level.game, scenario=level.rules.scenario, render_mode=None)
             buttons = [combo.split("+") for combo in level.rules.buttons]
@@ -246,34 +248,34 @@ class RetroEnv(gym.Env):
 
     def close(self) -> None:
         self.close_emulator()
-        self.resident.discard(self)
+        self.emulator_owners.discard(self)
 
 
-def make_adapter(args: PixelArgs, levels: list[Level], index: int, num_envs: int) -> EnvAdapter:
-    env = RetroEnv(levels, args.frame_skip or 4, index, num_envs)
-    encoder = FrameEncoder(None, args.screen_size, args.frame_stack, args.grayscale)
-    return EnvAdapter(env, encoder, args, info_keys=("level",))
+def make_adapter(config: EnvConfig, levels: list[Level], index: int, num_envs: int) -> EnvAdapter:
+    env = RetroEnv(levels, config.frame_skip or 4, index, num_envs)
+    return EnvAdapter(env, make_encoder(config, None), config, info_keys=("level",))
 
 
-def make_backend_envs(args: PixelArgs, num_envs: int, render: bool) -> GymVectorEnv:
-    levels = find_levels(args.env_id, args.get_env_kwargs())
-    refuse_flags(args, "env_wrappers", "from_pixels")
+def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> GymVectorEnv:
+    levels = find_levels(config.env_id, dict(config.env_kwargs))
+    refuse_flags(config, "env_wrappers", "from_pixels")
     require(
-        args.env_workers in (0, args.num_envs),
+        config.env_workers in (0, config.num_envs),
         "each console needs its own process; drop --env-workers",
     )
-    require_memory(num_envs, EMULATOR_BYTES + 8 * args.obs_bytes, "--num-envs")
-    factories = [partial(make_adapter, args, levels, index, num_envs) for index in range(num_envs)]
-    if (
-        num_envs == 1 and not args.env_workers and not RetroEnv.resident
-    ):  # avoids inter-process communication
-        envs = GymVectorEnv(group := EnvGroup(factories), num_envs, args)
-        RetroEnv.resident.add(group.adapters[0].env)
+    require_memory(num_envs, EMULATOR_BYTES + 8 * config.obs_bytes, "--num-envs")
+    factories = [
+        partial(make_adapter, config, levels, index, num_envs) for index in range(num_envs)
+    ]
+    if num_envs == 1 and not (config.env_workers or RetroEnv.emulator_owners):  # saves the pipe
+        envs = GymVectorEnv(group := EnvGroup(factories), num_envs, config)
+        RetroEnv.emulator_owners.add(group.adapters[0].env)
     else:
-        envs = GymVectorEnv(WorkerGroup(factories, num_envs, args.env_timeout), num_envs, args)
-    rules, envs.frame_skip = levels[0].rules, args.frame_skip or 4
-    envs.fps, envs.description = 60 / envs.frame_skip, f"sticky actions {rules.sticky:g}"
+        envs = GymVectorEnv(WorkerGroup(factories, num_envs, config.env_timeout), num_envs, config)
+    rules, frame_skip = levels[0].rules, config.frame_skip or 4
+    envs.metadata.update(frame_skip=frame_skip, render_fps=60 / frame_skip)
+    envs.description = f"sticky actions {rules.sticky:g}"
     envs.description += f", {len(levels)} levels" if len(levels) > 1 else ""
     if rules.reward_scale:  # Sonic at full speed gains up to 40 points per step
-        envs.max_mean_reward = 40 * rules.reward_scale
+        envs.metadata["max_mean_reward"] = 40 * rules.reward_scale
     return envs

@@ -1,5 +1,6 @@
 """Converts observations to the agent's form, and actions from it."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from common.errors import UsageError, require
+from ..env_config import EnvConfig
+from ..errors import DivergenceError, UsageError, require
 
 MIN_IMAGE_SIDE = 20  # a smaller integer array is a grid of categories
 MAX_FLAT_IMAGE_SIZE = 4096  # a larger image needs a convolutional network
@@ -32,7 +34,7 @@ def iterate_leaves(space: gym.Space, value: Any = None) -> Iterator[tuple[Any, A
 
 
 def serialize_space(space: Any) -> dict[str, Any] | None:
-    """Returns plain values for a checkpoint. common.policy.deserialize_space is the inverse."""
+    """Returns plain values for a checkpoint. policy.deserialize_space is the inverse."""
     if isinstance(space, Dict):
         keys = [key if type(key) is int else str(key) for key in space]
         return {"type": "Dict", "keys": keys, "spaces": list(map(serialize_space, space.values()))}
@@ -46,6 +48,36 @@ def serialize_space(space: Any) -> dict[str, Any] | None:
                 content[name] = (array.min() if len(np.unique(array)) == 1 else array).tolist()
             return content
     return None if space is None else {"type": "Space"}
+
+
+def summarize_space(content: dict[str, Any], ignored: tuple[str, ...]) -> Any:
+    """What a serialised space must keep for the weights to mean the same. Frames are resized."""
+    if "spaces" in content:
+        parts = zip(content.get("keys", itertools.count()), content["spaces"], strict=False)
+        return [(key, summarize_space(x, ignored)) for key, x in parts if x["type"] != "Space"]
+    if content.get("dtype") == "uint8" and len(content["shape"]) > 1:
+        return "image"
+    return {key: value for key, value in content.items() if key not in (*ignored, "dtype")}
+
+
+def require_same_spaces(checkpoint: dict[str, Any], envs: Any, is_init_from: bool = False) -> None:
+    """Gymnasium's == ignores the order of keys. Format 1 and emulators record no space."""
+    bounds, interface = ("low", "high"), envs.serialize_interface()
+    for name, ignored in ("observation_space", bounds), ("action_space", bounds * is_init_from):
+        if (saved := checkpoint.get("interface", {}).get(name)) and interface[name]:
+            saved, current = (summarize_space(x, ignored) for x in (saved, interface[name]))
+            require(
+                saved == current,
+                f"the saved weights do not fit the environment: they need the {name} {saved}, in "
+                f"that order, not {current}; use the same one",
+            )
+
+
+def require_actions(space: gym.Space, kind: type[Box] | type[Discrete]) -> None:
+    """Refuses another kind of action space, and a Box without finite bounds."""
+    is_valid = isinstance(space, kind) and (not isinstance(space, Box) or space.is_bounded())
+    name = "a Box with finite bounds" if kind is Box else "Discrete"
+    require(is_valid, f"these actions are not {name}; use ppo_control.py")
 
 
 def is_image(space: gym.Space) -> bool:
@@ -194,9 +226,29 @@ class ActionDecoder:
         """Maps the agent's actions (N, ...) to those that env.step accepts."""
         space = self.space
         if isinstance(space, Box):
-            require(np.isfinite(actions).all(), "an action is NaN; try a lower --learning-rate")
+            if not np.isfinite(actions).all():
+                raise DivergenceError("an action is NaN; try a lower --learning-rate")
             actions = (actions * self.scale + self.offset).reshape(-1, *space.shape)
             actions = actions.clip(space.low, space.high)
         else:
             actions = (actions + self.offset).reshape(-1, *(space.shape or ()))
         return actions.astype(space.dtype)
+
+
+def make_encoder(config: EnvConfig, space: Any) -> Any:
+    """`space` is None for an emulator's screen, which may have any size."""
+    if space is None or config.encoding == "pixels":
+        return FrameEncoder(space, config.screen_size, config.frame_stack, config.grayscale)
+    if config.encoding == "vector":
+        return VectorEncoder(space, config.hint)
+    from .multimodal import MultimodalEncoder
+
+    return MultimodalEncoder(space, config)
+
+
+def make_decoder(config: EnvConfig, space: gym.Space) -> Any:
+    if config.encoding != "multimodal" or not isinstance(space, Dict | Tuple):
+        return ActionDecoder(space, config.hint)
+    from .multimodal import CompositeDecoder
+
+    return CompositeDecoder(space)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from common.errors import UsageError, require
+from ..errors import UsageError, require
 
 
 def find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]] | None:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from common.envs.adapter import ACTION_MASK, RESET_INFO, EnvAdapter, Step
-from common.envs.spaces import ActionDecoder, serialize_space
-from common.errors import UsageError, require
+from ..env_config import EnvConfig
+from ..errors import UsageError, require
+from .adapter import ACTION_MASK, RESET_INFO, EnvAdapter, Step
+from .spaces import make_decoder, serialize_space
 
 
 class Episode(NamedTuple):
@@ -25,50 +26,64 @@ class AgentVectorEnv(VectorEnv):
     """An episode that ends is reset within the same step. Backends implement the `*_envs` methods.
 
     Observations are float64 (N, D), or uint8 (N, H, W, C) with the stacked frames along C, oldest
-    first. The info of each step holds:
-      final_obs  what each action led to: equal to obs, except where a reset replaced it
-      was_reset  (N,) where obs is the first of a new episode
-      score      (N,) the reward as the environment gave it
-      episodes   the episodes that ended on this step
+    first. The info of `reset` holds the first of these keys, and that of `step` all:
+      action_mask  bool (N, options) for obs, or (N, 0) if there are no masks
+      final_obs    what each action led to: equal to obs, except where a reset replaced it
+      was_reset    (N,) where obs is the first of a new episode
+      score        (N,) the reward as the environment gave it
+      episodes     the episodes that ended on this step
       final_action_mask  the mask of final_obs
-
-    `action_mask` is the bool (N, options) mask of the latest obs, or (N, 0) if there are no masks.
     """
 
     description = ""  # the preprocessing, for the first line of output
-    frame_skip = 1
     closed = False
-    clips_rewards = False
-    max_mean_reward = 0.1  # an estimate of the learner's reward per step under a good policy
+    is_in_env_call = has_env_error = False
     env_observation_space: Any = None  # the encoder's input; None for an emulator's screen
     native_observation_space: Any = None  # the simulator's own, if the backend converts from it
+    source_files: Sequence[str] = ()  # those that define a user's environment
 
     def __init__(
-        self, num_envs: int, obs_space: gym.Space, action_space: gym.Space, fps: float, args: Any
+        self, num_envs: int, obs_space: Any, action_space: gym.Space, fps: float, config: EnvConfig
     ) -> None:
-        self.num_envs, self.fps, self.info_keys = num_envs, fps, args.info_keys
+        self.num_envs, self.info_keys = num_envs, config.info_keys
         self.action_mask = self.final_action_mask = np.ones((num_envs, 0), bool)
-        self.is_busy = False  # true inside a call to the simulator, and after one has raised
-        self.decoder = args.make_decoder(action_space) or ActionDecoder(action_space, args.env_hint)
+        self.decoder = make_decoder(config, action_space)
         self.single_observation_space = obs_space
         self.single_action_space = self.decoder.agent_space
         self.observation_space = batch_space(obs_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.obs_shape: tuple[int, ...] = obs_space.shape or ()
         self.num_actions = gym.spaces.flatdim(self.single_action_space)  # choices, or controls
+        self.metadata = dict(
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            render_fps=fps,  # agent steps per second
+            frame_skip=config.frame_skip or 1,
+            clips_rewards=False,
+            max_mean_reward=0.1,  # an estimate of the learner's reward per step under a good policy
+            is_one_hot=len(self.obs_shape) == 1 and obs_space.bounded_above,  # for each feature
+        )
+
+    def call_simulator(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Records when the simulator is running or has failed: the weights can be saved then."""
+        self.is_in_env_call = self.has_env_error = True
+        try:
+            result = function(*inputs)
+            self.has_env_error = False
+            return result
+        finally:
+            self.is_in_env_call = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         """Environment i gets `seed` + i."""
-        self.is_busy = True
-        obs, info = self.reset_envs(seed)
-        self.require_finite(obs)
+        obs, info = self.call_simulator(self.reset_envs, seed)
+        self.call_simulator(self.require_finite, obs)
         self.scores, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
-        self.is_busy = False
-        return obs, info
+        return obs, dict(info, action_mask=self.action_mask)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        actions = self.decoder.decode_actions(actions)
-        self.is_busy = True
+        return self.call_simulator(self.step_and_record, self.decoder.decode_actions(actions))
+
+    def step_and_record(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         step = self.step_envs(actions)
         self.require_finite(step.obs)
         require(np.isfinite(step.score).all(), "the environment returned a NaN or infinite reward")
@@ -81,20 +96,28 @@ class AgentVectorEnv(VectorEnv):
             self.scores[index] = self.lengths[index] = 0
         if episodes:
             self.require_finite(step.final_obs)
-        self.is_busy = False
         info = dict(step.info, score=step.score, was_reset=step.was_reset, episodes=episodes)
         info.update(final_obs=step.final_obs, final_action_mask=self.final_action_mask)
+        info["action_mask"] = self.action_mask
         return step.obs, step.reward.astype(np.float32), step.terminated, step.truncated, info
 
+    def call(self, name: str, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        """As in Gymnasium: calls each environment's method, or returns its attribute."""
+        return self.call_simulator(self.call_envs, [(name, inputs, keywords)] * self.num_envs)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """As in Gymnasium: `values` is one for all environments, or a list with one for each."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        require(len(values) == self.num_envs, f"set_attr needs {self.num_envs} values, or one")
+        self.call_simulator(self.call_envs, [("set_wrapper_attr", (name, x), {}) for x in values])
+
     def serialize_interface(self) -> dict[str, Any]:
-        """What common.policy needs to build the agent without the environment."""
+        """What load_policy needs to build the agent without the environment."""
         return {
             "observation_space": serialize_space(self.env_observation_space),
             "native_observation_space": serialize_space(self.native_observation_space),
             "action_space": serialize_space(self.decoder.space),
-            "max_mean_reward": self.max_mean_reward,
-            "clips_rewards": self.clips_rewards,
-            "frame_skip": self.frame_skip,
+            **{k: self.metadata[k] for k in ("max_mean_reward", "clips_rewards", "frame_skip")},
             "has_masks": False,  # known after the first reset
         }
 
@@ -125,6 +148,9 @@ class AgentVectorEnv(VectorEnv):
     def step_envs(self, actions: np.ndarray) -> Step:
         raise NotImplementedError
 
+    def call_envs(self, calls: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        raise UsageError("call and set_attr need Gymnasium environments; this backend has none")
+
     def close_envs(self) -> None:
         raise NotImplementedError
 
@@ -134,9 +160,8 @@ class AgentVectorEnv(VectorEnv):
 
     def close(self, **_: Any) -> None:
         if not self.closed:
-            self.closed = self.is_busy = True
-            self.close_envs()
-            self.is_busy = False
+            self.closed = True
+            self.call_simulator(self.close_envs)
 
     def __enter__(self) -> Self:
         return self
@@ -172,12 +197,12 @@ def stack_observations(observations: Sequence[Any]) -> Any:
 class GymVectorEnv(AgentVectorEnv):
     """Batches an EnvGroup or a WorkerGroup. info["env_infos"] lists each env's selected keys."""
 
-    def __init__(self, group: Any, num_envs: int, args: Any) -> None:
+    def __init__(self, group: Any, num_envs: int, config: EnvConfig) -> None:
         self.group = group
         try:
             interface = group.call_method("get_interface", [()])[0]
-            self.env_observation_space, obs_space, action_space, fps = interface
-            super().__init__(num_envs, obs_space, action_space, fps, args)
+            self.env_observation_space, obs_space, action_space, fps, self.source_files = interface
+            super().__init__(num_envs, obs_space, action_space, fps, config)
         except BaseException:
             group.close()
             raise
@@ -198,6 +223,9 @@ class GymVectorEnv(AgentVectorEnv):
             self.final_action_mask = np.array([info[ACTION_MASK] for info in infos])
             self.action_mask = np.array([info.get(RESET_INFO, info)[ACTION_MASK] for info in infos])
         return Step._make([obs, final_obs, *map(np.array, scalars), {"env_infos": infos}])
+
+    def call_envs(self, calls: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        return tuple(self.group.call_method("call_attribute", calls))
 
     def close_envs(self) -> None:
         self.group.close()

@@ -18,10 +18,8 @@ from typing import Any
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from common.envs.adapter import EnvAdapter
-from common.envs.vector import EnvGroup
-from common.errors import UsageError
-from common.processes import (
+from ..errors import UsageError
+from ..processes import (
     IS_POSIX,
     block_stop_signals,
     describe_exit,
@@ -29,7 +27,9 @@ from common.processes import (
     join_workers,
     report_errors,
 )
-from common.runtime import seed_everything
+from ..runtime import seed_everything
+from .adapter import EnvAdapter
+from .vector import EnvGroup
 
 POLL_SECONDS = 0.5
 

@@ -1,4 +1,5 @@
 import ast
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -33,6 +34,17 @@ def test_command_has_an_entry_point(command):
     module, function = COMMANDS[command].removeprefix("plainrl.tools.").split(":")
     statements = ast.parse((ROOT / f"tools/{module}.py").read_text("utf-8")).body
     assert function in [node.name for node in statements if isinstance(node, ast.FunctionDef)]
+
+
+@pytest.mark.parametrize("name", ["report", "serve", "sweep"])
+def test_tool_runs_as_a_file_in_any_directory(name, tmp_path):
+    command = [sys.executable, ROOT / f"tools/{name}.py", "--help"]
+    subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
+
+
+def test_envpool_excludes_the_releases_that_end_procgen_episodes_differently():
+    (requirement,) = PYPROJECT["project"]["optional-dependencies"]["envpool"]
+    assert requirement.endswith(",<1.3")
 
 
 def test_sweep_prefers_a_local_script_to_the_installed_one(tmp_path, monkeypatch):

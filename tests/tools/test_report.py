@@ -4,6 +4,7 @@ import re
 
 import cv2
 import pytest
+import torch
 
 from common.errors import UsageError
 from tools import report
@@ -114,6 +115,40 @@ def test_additional_csv_columns_are_ignored(tmp_path):
 def test_missing_key_splits_a_group_only_if_ambiguous(tmp_path, run_settings, expected_sizes):
     groups = create_groups(tmp_path, run_settings)
     assert {group.label: len(group.runs) for group in groups} == expected_sizes
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "expected_sizes"),
+    [
+        ("eval_max_steps", [10, 10, 99], {"a eval_max_steps=10": 2, "a eval_max_steps=99": 1}),
+        ("env_digest", ["a" * 64, "b" * 64], {f"a env_digest={c * 8}": 1 for c in "ab"}),
+        ("env_digest", [None, None], {"a": 2}),
+    ],
+)
+def test_unlike_environments_and_evaluations_split_a_group(tmp_path, key, values, expected_sizes):
+    groups = create_groups(tmp_path, [{key: value} for value in values])
+    assert {group.label: len(group.runs) for group in groups} == expected_sizes
+
+
+@pytest.mark.parametrize("returns", [[], [1]])
+@pytest.mark.parametrize("has_evaluation", [False, True])
+def test_steps_include_those_after_the_last_episode(tmp_path, has_evaluation, returns):
+    write_run(tmp_path / "1", returns)
+    if has_evaluation:
+        (tmp_path / "1/eval.json").write_text('{"mean": 1, "step": 16}')
+    else:
+        checkpoint = dict(format=2, algorithm="a", args={}, agent={}, step=16)
+        torch.save(checkpoint, tmp_path / "1/checkpoint.pt")
+    assert run_report(tmp_path)[0].startswith("| CartPole-v1 | a | 1 | 16 |")
+
+
+def test_score_is_that_of_the_last_episodes_in_a_sorted_file(tmp_path, capsys):
+    write_run(tmp_path / "1")
+    write_run(tmp_path / "2", ["1,5"])
+    rows = [f"{step};10;{step};{step}" for step in range(40, 0, -1)]
+    (tmp_path / "1/episodes.csv").write_text("\n".join(["Return;Length;Seconds;Step", *rows]))
+    assert "| 40 | 0.7 | 30.5 |" in run_report(tmp_path)[0]
+    assert "episodes.csv: a row has more cells" in capsys.readouterr().err
 
 
 def test_long_and_colliding_env_ids_get_distinct_files(tmp_path):

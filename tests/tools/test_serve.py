@@ -3,9 +3,12 @@
 import json
 import shlex
 import signal
+import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +28,7 @@ from support.saved_policies import (
 )
 
 import ppo_control
+import sac_continuous
 from common.errors import UsageError
 from common.policy import load_policy
 from common.runtime import derive_seed
@@ -40,16 +44,15 @@ JSON_TYPE = {"Content-Type": "application/json"}
 FACTORY_CASES = ["ppo_nested", "ppo_atari", "a3c", "multimodal"]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("serve")
-    flags = f"--env-id support.saved_policies:BlockingReset {PPO} --memory --env-kwargs "
-    flags += shlex.quote(json.dumps({"directory": str(directory)}))
-    runs = [train_briefly(ppo_control, flags, directory / "recurrent")]
-    runs += [get_case_run(name, tmp_path_factory) for name in FACTORY_CASES]
-    policy = load_policy(runs[0], ppo_control.Agent)
-    flags = f"{shlex.join(map(str, runs))} --port 0 --max-body-bytes 200000 --max-episodes 5"
-    with launch_script(str(ROOT / "tools/serve.py"), flags, cwd=directory) as process:
+def get_blocking_flags(directory):
+    env_kwargs = shlex.quote(json.dumps({"directory": str(directory)}))
+    return f"--env-id support.saved_policies:BlockingReset --env-kwargs {env_kwargs}"
+
+
+@contextmanager
+def start_server(flags, directory):
+    """Yields the process and a client."""
+    with launch_script(str(ROOT / "tools/serve.py"), f"{flags} --port 0", cwd=directory) as process:
         try:
             lines = []
             while not (line := process.stdout.readline()).startswith("serving"):
@@ -57,13 +60,33 @@ def server(tmp_path_factory):
                 lines.append(line)
             url = line.split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            (runs[0] / "checkpoint.pt").unlink()  # the server keeps what it loaded
             with httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client:
-                yield SimpleNamespace(client=client, policy=policy, directory=directory)
+                yield process, client
         finally:
             process.terminate()
             output = process.communicate(timeout=TIMEOUT_SECONDS)[0]
     assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in output, output
+
+
+@pytest.fixture(scope="module")
+def sac_run(tmp_path_factory):
+    """SAC is the script whose --greedy is true by default."""
+    directory = tmp_path_factory.mktemp("serve_sac")
+    flags = f"{get_blocking_flags(directory)} {CASES['sac'].flags}"
+    return train_briefly(sac_continuous, flags, directory / "sac")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, sac_run):
+    directory = tmp_path_factory.mktemp("serve")
+    flags = f"{get_blocking_flags(directory)} {PPO} --memory"
+    runs = [train_briefly(ppo_control, flags, directory / "recurrent"), sac_run]
+    runs += [get_case_run(name, tmp_path_factory) for name in FACTORY_CASES]
+    policy = load_policy(runs[0], ppo_control.Agent)
+    flags = f"{shlex.join(map(str, runs))} --max-body-bytes 200000 --max-episodes 5"
+    with start_server(flags, directory) as (_, client):
+        (runs[0] / "checkpoint.pt").unlink()  # the server keeps what it loaded
+        yield SimpleNamespace(client=client, policy=policy, directory=directory)
 
 
 def request_action(client, run, obs, state, mask=None):
@@ -101,12 +124,32 @@ def test_sampling_is_on_request(server):
     assert len({server.client.post("/predict", json=body).text for _ in range(8)}) > 1
 
 
+def test_an_evaluation_samples_on_request(server, sac_run):
+    def request_return(deterministic):
+        body = dict(run="sac", episodes=1, seed=7, deterministic=deterministic)
+        return server.client.post("/evaluate", json=body).raise_for_status().json()["mean"]
+
+    policy, env = load_policy(sac_run, sac_continuous.Agent), BlockingReset(sac_run.parent)
+    expected = pytest.approx(collect_actions(policy.predict, env, derive_seed(7))[:, 0].sum(), 1e-5)
+    assert request_return(deterministic=True) == expected
+    assert request_return(deterministic=False) != expected
+
+
+def test_the_run_list_says_which_runs_require_a_mask(server):
+    runs = server.client.get("/runs").json()["runs"]
+    names = {name for name, run in runs.items() if run["requires_action_mask"]}
+    assert names == {"policy_ppo_nested", "policy_ppo_atari", "policy_multimodal"}
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "status_code", "message"),
     [
         ("/predict", {"obs": [1, 2]}, 422, "shape (2,); expected (3,)"),
         ("/predict", {"obs": [1, 2, np.nan]}, 422, "NaN"),
         ("/predict", {"obs": [1, 2, None]}, 422, "dtype object"),
+        ("/predict", {"obs": ["a" * 200, *"b" * 200]}, 422, "obs has a string in an array"),
+        ("/predict", {"obs": {"a": [{"b": [[1], ["c"]]}]}}, 422, "obs has a string in an array"),
+        ("/predict", {"obs": OBS, "action_mask": [1, "a"]}, 422, "action_mask has a string"),
         ("/predict", {}, 422, "obs is missing"),
         ("/predict", {"obs": OBS, "state": "AAAA"}, 422, "state must be"),
         ("/predict", {"obs": OBS, "state": [1]}, 422, "state must be"),
@@ -190,6 +233,46 @@ def test_a_stopped_evaluation_leaves_no_process(timeout, status_code):
         serve.run_evaluation([sys.executable, "-c", "import time; time.sleep(600)"], timeout, stop)
     assert error.value.status_code == status_code
     assert all(map(has_exited, set(psutil.Process().children()) - children))
+
+
+def test_connections_are_limited_and_stalled_ones_are_closed(sac_run):
+    headers = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    partial_requests = [
+        b"",
+        headers,
+        headers + b"Content-Length: 9\r\n\r\n{",
+        headers + b"Content-Length: 2\r\n\r\n{}" + headers + b"Content-Length: 9\r\n\r\n{",
+    ]
+    flags = f"{sac_run} --max-connections 4 --request-timeout 2"
+    with start_server(flags, sac_run) as (_, client), ExitStack() as stack:
+        address, streams = ("127.0.0.1", client.base_url.port), []
+        for request in partial_requests:
+            connection = stack.enter_context(socket.create_connection(address, timeout=20))
+            connection.sendall(request)
+            streams.append(stack.enter_context(connection.makefile("rb")))
+        assert client.get("/runs").status_code == 503
+        for stream in streams:
+            stream.read()  # raises TimeoutError unless the server closes the connection
+        assert client.get("/runs").status_code == 200
+
+
+def test_sighup_during_an_evaluation_leaves_no_process_or_file(sac_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    block_path = sac_run.parent / "block"
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        process, client = stack.enter_context(start_server(f"{sac_run} --request-timeout 1", ROOT))
+        block_path.touch()
+        stack.callback(block_path.unlink)
+        future = pool.submit(client.post, "/evaluate", json={})
+        wait_until(lambda: (sac_run.parent / "blocked").exists() or future.done())
+        time.sleep(1)  # --request-timeout must not apply to the evaluation
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGHUP)
+        assert future.result().status_code == 503
+        process.wait(TIMEOUT_SECONDS)
+        assert children and all(map(has_exited, children))
+    assert not list(tmp_path.glob("tmp*"))
 
 
 def test_a_foreign_format_1_run_needs_its_flags(tmp_path):

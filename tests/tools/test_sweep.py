@@ -330,10 +330,52 @@ def test_real_script_is_resumed_and_then_skipped(start_process, capsys):
     assert args_path.with_name("log.txt").read_text().count(sweep.LOG_START_PREFIX) == 2
 
 
+def test_a2c_gets_threads_and_a3c_workers():
+    script_help = sweep.read_script_help(ROOT / "a3c_shared.py")
+    for flags, expected in [
+        ("", "--num-workers"),
+        ("--preset a2c", "--num-threads"),
+        ("--synchronous", "--num-threads"),
+        ("--preset=a2c --no-synchronous", "--num-workers"),
+        ("--preset a2c --preset paper", "--num-workers"),
+    ]:
+        assert sweep.select_core_flag(script_help, flags.split()) == expected
+
+
+A3C_SUBCLASS = """
+import dataclasses, tyro, a3c_shared
+
+@dataclasses.dataclass
+class Args(a3c_shared.Args):
+    synchronous: bool = {}
+
+tyro.cli(Args)
+"""
+
+
 @pytest.mark.parametrize(
-    ("flags", "expected"),
-    [("", "--num-workers"), ("--preset a2c", "--num-threads"), ("--synchronous", "--num-threads")],
+    ("source", "expected"),
+    [
+        (A3C_SUBCLASS.format(False), "--num-workers"),
+        (A3C_SUBCLASS.format(True), "--num-threads"),
+        (f"{FAKE_SCRIPT}# num_workers: 4", "--num-threads"),
+    ],
+    ids=["a3c_subclass", "a2c_subclass", "comment"],
 )
-def test_a2c_gets_threads_and_a3c_workers(flags, expected, tmp_path):
-    command = sweep.Job(ROOT / "a3c_shared.py", flags.split(), tmp_path, 3).build_command()
+def test_core_budget_follows_the_flags_of_the_script(source, expected, monkeypatch):
+    Path("train.py").write_text(source)
+    jobs = []
+    monkeypatch.setattr(sweep, "run_locally", lambda pending, _: jobs.extend(pending))
+    with pytest.raises(UsageError, match="unfinished"):
+        sweep.main(create_options(cores_per_run=3), [])
+    command = jobs[0].build_command()
     assert command[2:4] == [expected, "3"]
+
+
+@pytest.mark.parametrize(("digest", "has_warning"), [("aa", False), ("bb", True)])
+def test_sweep_warns_of_runs_on_an_edited_environment(digest, has_warning, capsys):
+    for seeds, env_digest in [([1], "aa"), ([1, 2], digest)]:
+        source = FAKE_SCRIPT.replace('{"env_id"', f'{{"env_digest": "{env_digest}", "env_id"')
+        Path("train.py").write_text(source)
+        sweep.main(create_options(seeds=seeds), [])
+    assert ("Fake-v0 was edited" in capsys.readouterr().out) == has_warning
