@@ -63,8 +63,13 @@ SCALED_MAX_RETURN = 100.0  # with --normalize-reward, the size of the largest di
 @dataclass
 class Args(RunArgs):
     algorithm = "ddpg_continuous"
-    network_flags = ("hidden_sizes", "twin_critics", "layer_norm", "normalize_obs")
-    network_flags += ("normalize_reward",)
+    network_flags = (
+        "hidden_sizes",
+        "twin_critics",
+        "layer_norm",
+        "normalize_obs",
+        "normalize_reward",
+    )
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's

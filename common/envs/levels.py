@@ -14,6 +14,7 @@ from ..env_config import FACTORY_ID, PROCGEN_ID, RETRO_ID
 from ..errors import require
 from ..evaluation import evaluate_policy
 from ..run import Run
+from . import make_envs
 from .procgen import get_held_out_kwargs, get_level_range, validate_procgen_kwargs
 from .retro import Level, find_levels
 
