@@ -34,9 +34,10 @@ import dqn_rainbow
 import ppo_atari
 import ppo_control
 from common import runtime
-from common.args import PixelArgs, parse_args, resolve_args
+from common.args import parse_args, resolve_args
 from common.errors import UsageError
 from common.evaluation import load_agent
+from common.flags import PixelArgs
 
 # Each A3C run takes seconds to start its worker.
 SINGLE_PROCESS_SCRIPTS = [script for script in ALL_SCRIPTS if script is not a3c_shared]

@@ -61,7 +61,7 @@ def test_resuming_continues_the_schedule_and_the_optimiser(tmp_path, capsys):
     run_script(ppo_atari, f"{flags} --run-dir {tmp_path}")
     saved = read_checkpoint(tmp_path)["parts"]["optimizer"]["state"]
     args, envs, agent = build_agent(ppo_atari, f"--resume {tmp_path} --total-timesteps 128")
-    optimizer = Muon(agent, agent.encoder.parameters(), 1.0, 1e-5, "float32")
+    optimizer = Muon(agent.parameters(), agent.encoder.parameters(), 1.0, 1e-5)
     with Run(args, envs, agent, optimizer=optimizer):
         restored = optimizer.state_dict()["state"]
         assert saved and all(have_equal_tensors(saved[index], restored[index]) for index in saved)
