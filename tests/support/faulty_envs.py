@@ -303,6 +303,34 @@ class ConstructorBug(MatchCue):
         return len(5) if error == "TypeError" else {}["mass"]
 
 
+class ConstantFeature(MatchCue):
+    """Also observes `mass`, which has no effect."""
+
+    def __init__(self, mass=1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.mass, self.observation_space = mass, Box(-np.inf, np.inf, (4,))
+
+    def get_observation(self):
+        return np.append(super().get_observation(), np.float32(self.mass))
+
+
+class GivenSpaces(gym.Env):
+    """Three steps with random observations and a reward of 1, for use in an env_factory."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.step_count = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        self.step_count += 1
+        return self.observation_space.sample(), 1.0, self.step_count == 3, False, {}
+
+
 def make_normalized_env(wrapper="NormalizeObservation", **kwargs):
     return gym.wrappers.TimeLimit(getattr(gym.wrappers, wrapper)(MatchCue(**kwargs)), 100)
 
@@ -334,6 +362,12 @@ TINY_SETTINGS = {
 def get_tiny_settings(script, **overrides):
     """The fields of script.Args for a run of a few updates."""
     return COMMON_SETTINGS | TINY_SETTINGS[script.Args.algorithm] | overrides
+
+
+def get_vector_settings(script, **overrides):
+    """get_tiny_settings for an environment without images, where pixel flags are refused."""
+    settings = get_tiny_settings(script, **overrides)
+    return {k: v for k, v in settings.items() if k not in ("screen_size", "frame_stack")}
 
 
 def get_space_kwargs(script):

@@ -95,6 +95,16 @@ def read_episodes(run_directory):
         return list(csv.DictReader(file))
 
 
+def read_settings(run_directory):
+    return json.loads((run_directory / "args.json").read_text())
+
+
+def read_files(directory):
+    """The content of each file, to check that a refused command has changed nothing."""
+    paths = (path for path in directory.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(directory): path.read_bytes() for path in paths}
+
+
 def have_equal_tensors(first, second):
     return first.keys() == second.keys() and all(
         torch.equal(first[key].cpu(), second[key].cpu()) for key in first

@@ -61,6 +61,17 @@ TOY_SETTINGS = {
 ALL_SCRIPTS = list(TOY_SETTINGS)
 # ppo_retro's --env-id accepts only console games, so it needs train_on_toy.
 ENV_ID_SCRIPTS = [script for script in ALL_SCRIPTS if script is not ppo_retro]
+# Each A3C run takes seconds to start its worker.
+SINGLE_PROCESS_SCRIPTS = [script for script in ALL_SCRIPTS if script is not a3c_shared]
+# These accept observations without images.
+STATE_SCRIPTS = [
+    actor_critic_cartpole,
+    ppo_control,
+    ddpg_continuous,
+    sac_continuous,
+    dqn_rainbow,
+    ppo_multimodal,
+]
 FORMAT_1_SCRIPTS = [
     script for script in ALL_SCRIPTS if script not in (ppo_multimodal, sac_continuous)
 ]
