@@ -57,8 +57,6 @@ from common import (
     run_command,
 )
 
-SCALED_MAX_RETURN = 100.0  # with --normalize-reward, the size of the largest discounted sum
-
 
 @dataclass
 class Args(RunArgs):
@@ -78,7 +76,7 @@ class Args(RunArgs):
     precision: Precision = "auto"  # of the hidden layers; auto selects bfloat16 where it is faster
     hidden_sizes: tuple[Size, Size] = (128, 128)  # units in the two hidden layers
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
-    normalize_reward: bool = True  # rescale rewards by the largest discounted sum so far
+    normalize_reward: bool = True  # divide rewards by the largest one so far
     layer_norm: bool = True  # normalise each network's first hidden layer
     num_envs: Size = 4  # parallel environments
     buffer_size: Count = 1_000_000  # the capacity of the replay buffer, in transitions
@@ -270,8 +268,7 @@ def update_critics(
 ) -> dict[str, Tensor]:
     """The critics predict returns in units of `scale`."""
     if args.normalize_reward:  # the clip affects only an outlier that `scale` has forgotten
-        reward = (batch.reward / scale).clamp(-SCALED_MAX_RETURN, SCALED_MAX_RETURN)
-        batch = batch._replace(reward=reward)
+        batch = batch._replace(reward=(batch.reward / scale).clamp(-1, 1))
     agent.normalizer.update_statistics(batch.obs)
     loss, q_value = compute_critic_loss(agent, target, batch, args)
     optimizer.zero_grad()
@@ -338,12 +335,11 @@ def train(
                 replay.add_transitions(obs, action, reward, info["final_obs"], terminated)
                 obs = next_obs
                 noise[info["was_reset"]] = 0
-                # The sum continues across a truncation, as the critics' targets do.
                 reward_scaler.update_statistics(reward, terminated)
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
-                    scale = reward_scaler.peak / SCALED_MAX_RETURN if args.normalize_reward else 1
+                    scale = reward_scaler.max_reward if args.normalize_reward else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         columns = replay.sample_batch(args.batch_size, rng)
                         batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))

@@ -1,6 +1,7 @@
 """The Muon optimiser, and how an optimiser's state is shared and restored."""
 
 from collections.abc import Callable, Iterable
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Muon(torch.optim.Adam):
         names = "matrices", "dtype", "weight_decay"
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss, gradients = torch.enable_grad()(closure)() if closure else None, {}
         for group in self.param_groups:
@@ -54,12 +56,11 @@ class Muon(torch.optim.Adam):
                 if weight in self.matrices and weight.grad is not None:
                     self.update_matrix(weight, weight.grad, group["lr"])
                     gradients[weight], weight.grad = weight.grad, None  # so that Adam skips it
-        super().step()
+        unwrap(torch.optim.Adam.step)(self)  # super().step() would run the step hooks again
         for weight, gradient in gradients.items():
             weight.grad = gradient
         return loss
 
-    @torch.no_grad()
     def update_matrix(self, weight: Tensor, gradient: Tensor, learning_rate: float) -> None:
         state = self.state[weight]
         if not state:  # Adam's load_state_dict expects a step count

@@ -79,6 +79,11 @@ class RewardScaler:
         """The largest magnitude of a return, or 1 before the first reward."""
         return max(self.statistics.max_return, -self.statistics.min_return) or 1.0
 
+    @property
+    def max_reward(self) -> float:
+        """The same for a single reward."""
+        return self.statistics.max_reward or 1.0
+
     def state_dict(self) -> dict[str, Any]:
         return {"statistics": asdict(self.statistics), "timeout": self.timeout}
 
