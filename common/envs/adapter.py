@@ -37,11 +37,21 @@ class Step(NamedTuple):
     info: Any
 
 
-def iterate_wrappers(env: gym.Env) -> Iterator[gym.Env]:
+def iterate_wrappers(env: Any) -> Iterator[Any]:
     """Yields `env` and everything that it wraps."""
     yield env
-    if isinstance(env, gym.Wrapper):
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from iterate_wrappers(env.env)
+
+
+def refuse_running_statistics(env: Any) -> None:
+    for layer in iterate_wrappers(env):
+        has_statistics = any(type(x).__name__ == "RunningMeanStd" for x in vars(layer).values())
+        require(
+            not (has_statistics and getattr(layer, "update_running_mean", True)),
+            f"the wrapper {type(layer).__name__} keeps running statistics that would restart "
+            "in every evaluation; remove it, since the scripts normalise their inputs",
+        )
 
 
 def is_raised_by_user_code(error: BaseException | None) -> bool:
@@ -68,13 +78,7 @@ class EnvAdapter:
     ) -> None:
         self.env, self.encoder, self.frame_skip = env, encoder, frame_skip
         self.info_keys = {*info_keys, *config.info_keys, "is_success", ACTION_MASK}
-        for layer in iterate_wrappers(env):
-            has_statistics = any(type(x).__name__ == "RunningMeanStd" for x in vars(layer).values())
-            require(
-                not (has_statistics and getattr(layer, "update_running_mean", True)),
-                f"the wrapper {type(layer).__name__} keeps running statistics that would restart "
-                "in every evaluation; remove it, since the scripts normalise their inputs",
-            )
+        refuse_running_statistics(env)
 
     def get_interface(self) -> tuple[Any, ...]:
         """Both observation spaces, the action space, steps per second, and the source files."""

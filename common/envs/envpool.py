@@ -70,6 +70,7 @@ class Pool:
         require(spec.config.max_num_players == 1, f"{config.env_id} has more than one player")
         with warnings.catch_warnings(action="ignore"):  # float64 bounds of a float32 Box
             self.spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        self.task_config = spec.config._asdict()
         self.native: Any = None
 
     def build_native(self, seed: int) -> None:
@@ -93,6 +94,7 @@ class PoolEnv(gym.Env):
     def __init__(self, pool: Pool, index: int) -> None:
         self.pool, self.index, self.env_ids = pool, index, np.array([index], np.int32)
         self.observation_space, self.action_space = pool.spaces
+        self.task_config = pool.task_config  # EnvPool's options, for wrappers
         self.render_mode = pool.kwargs.get("render_mode")
         self.pending_result: Any = None  # set by PoolGroup, which steps the whole pool at once
 

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.spaces import Dict, Discrete
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AddRenderObservation, TransformObservation
 
 from ..env_config import FACTORY_ID, EnvConfig
@@ -25,17 +26,25 @@ from ..runtime import require_memory
 from . import ATARI_ENTRY_POINT, spaces
 from .adapter import LIBRARY_PREFIXES, EnvAdapter, is_raised_by_user_code, iterate_wrappers
 from .masks import ActionMaskWrapper
-from .vector import EnvGroup, GymVectorEnv
+from .vector import AgentVectorEnv, EnvGroup, GymVectorEnv
 
 WORKER_BYTES = 2**25
 OPEN_ENVS: WeakValueDictionary[tuple[int, int], gym.Env] = WeakValueDictionary()  # by pid and id
 
 
-def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> GymVectorEnv:
+def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> AgentVectorEnv:
     require(
         config.env_factory or not FACTORY_ID.fullmatch(config.env_id),
         "this run was trained on an env_factory; call train(args, env_factory=...) with it again",
     )
+    if not config.env_workers:  # with workers, only they import the user's code
+        with ExitStack() as stack:
+            extend_import_path(config, stack)
+            is_batched = find_factory(config)[1]
+        if is_batched:
+            from . import batched
+
+            return batched.make_backend_envs(config, num_envs, render)
     has_frames = [config.from_pixels or (render and index == 0) for index in range(num_envs)]
     return make_vector_env(config, [partial(make_env, config, x) for x in has_frames])
 
@@ -61,33 +70,44 @@ def make_vector_env(
     return GymVectorEnv(group, num_envs, config)
 
 
+def extend_import_path(config: EnvConfig, stack: ExitStack) -> None:
+    """Until `stack` closes, so that the user's modules can import lazily."""
+    for name in [*([] if config.env_factory else [config.env_id]), *config.env_wrappers]:
+        if source := name.rpartition(":")[0]:
+            sys.path.append(os.path.abspath(Path(source).parent if source.endswith(".py") else ""))
+            stack.callback(remove_last_entry, sys.path, sys.path[-1])
+
+
+def open_env(
+    config: EnvConfig, build_env: Callable[[], Any], stack: ExitStack, kind: type = gym.Env
+) -> Any:
+    """Returns an instance of `kind` with --env-wrappers applied, which `stack` closes."""
+    extend_import_path(config, stack)
+    stack.callback(lambda: env is None or env.close())
+    env = None
+    env = build_env()
+    key = os.getpid(), id(env.unwrapped)
+    require(
+        key not in OPEN_ENVS,
+        f"{config.env_id} returned an environment that is already open, so the episodes would "
+        "mix; construct a new one in each call",
+    )
+    OPEN_ENVS[key] = env.unwrapped
+    stack.callback(OPEN_ENVS.pop, key, None)
+    hint = "" if kind is gym.Env else ", which must be vector wrappers for a batched simulator"
+    for name in config.env_wrappers:
+        with explain_errors(f"cannot apply {name!r}; check --env-wrappers{hint}"):
+            wrapper = import_attribute(name)
+            require(
+                callable(wrapper), f"--env-wrappers takes module:Name or file.py:Name, not {name!r}"
+            )
+            env = require_env(wrapper(env), name, kind)
+    return env
+
+
 def make_adapter(config: EnvConfig, build_env: Callable[[], gym.Env]) -> EnvAdapter:
     with ExitStack() as stack:
-        for name in [*([] if config.env_factory else [config.env_id]), *config.env_wrappers]:
-            if source := name.rpartition(":")[0]:  # stays until close(), for lazy imports
-                sys.path.append(
-                    os.path.abspath(Path(source).parent if source.endswith(".py") else "")
-                )
-                stack.callback(remove_last_entry, sys.path, sys.path[-1])
-        stack.callback(lambda: env is None or env.close())
-        env = None
-        env = build_env()
-        key = os.getpid(), id(env.unwrapped)
-        require(
-            key not in OPEN_ENVS,
-            f"{config.env_id} returned an environment that is already open, so the episodes would "
-            "mix; construct a new one in each call",
-        )
-        OPEN_ENVS[key] = env.unwrapped
-        stack.callback(OPEN_ENVS.pop, key, None)
-        for name in config.env_wrappers:
-            with explain_errors(f"cannot apply {name!r}; check --env-wrappers"):
-                wrapper = import_attribute(name)
-                require(
-                    callable(wrapper),
-                    f"--env-wrappers takes module:Name or file.py:Name, not {name!r}",
-                )
-                env = require_env(wrapper(env), name)
+        env = open_env(config, build_env, stack)
         if config.action_masks:
             env = ActionMaskWrapper(env, config.supports_action_masks, config.hint)
         env = select_pixels(env, config)
@@ -170,22 +190,47 @@ def is_registered_as(factory: Any, name: str) -> bool:
     return any(re.split("[.:]", str(module))[0] == package for module in modules)
 
 
-def make_env(config: EnvConfig, render: bool) -> gym.Env:
-    kwargs, name = dict(config.env_kwargs), config.env_id.rpartition(":")[2]
-    with explain_errors(f"cannot make {config.env_id!r}; check --env-id and --env-kwargs"):
+def explain_factory_errors(config: EnvConfig) -> AbstractContextManager[None]:
+    return explain_errors(f"cannot make {config.env_id!r}; check --env-id and --env-kwargs")
+
+
+def find_factory(config: EnvConfig) -> tuple[Callable[..., Any], bool]:
+    """Returns the callable for --env-id, and whether it takes num_envs and makes a VectorEnv."""
+    name = config.env_id.rpartition(":")[2]
+    with explain_factory_errors(config):
         factory = config.env_factory or import_attribute(config.env_id)
         require(factory or not name.endswith(".py"), f"give --env-id as {name}:Name")
         if not factory or (not config.env_factory and is_registered_as(factory, name)):
-            factory = partial(gym.make, name, disable_env_checker=True)
+            specs = [x for x in gym.registry.values() if name in (x.id, x.id.rpartition("-v")[0])]
+            if specs and all(spec.entry_point is None for spec in specs):
+                return partial(gym.make_vec, name), True
+            return partial(gym.make, name, disable_env_checker=True), False
+        if isinstance(factory, type) and issubclass(factory, gym.Env | VectorEnv):
+            return factory, issubclass(factory, VectorEnv)
+        return factory, "num_envs" in inspect.signature(factory).parameters
+
+
+def make_env(config: EnvConfig, render: bool, num_envs: int | None = None) -> Any:
+    """With `num_envs`, makes a batched simulator."""
+    (factory, is_batched), kwargs = find_factory(config), dict(config.env_kwargs)
+    if is_batched:
+        require(num_envs, f"--env-workers does not apply to the batched {config.env_id}; drop it")
+        kwargs["num_envs"] = num_envs
+    with explain_factory_errors(config):
         parameters = inspect.signature(factory).parameters.values()
         if render and any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
             kwargs["render_mode"] = "rgb_array"
-        return require_env(factory(**kwargs), config.env_id)
+        return require_env(factory(**kwargs), config.env_id, VectorEnv if is_batched else gym.Env)
 
 
-def require_env(env: Any, name: str) -> gym.Env:
-    require(isinstance(env, gym.Env), f"{name} returned {type(env).__name__}, not a gymnasium.Env")
-    for attribute in ("observation_space", "action_space"):
+def require_env(env: Any, name: str, kind: type = gym.Env) -> Any:
+    if kind is gym.Env and isinstance(env, VectorEnv):
+        env.close()
+        raise UsageError(f"{name} returned a VectorEnv; give its factory a num_envs parameter")
+    expected, prefix = ("Env", "") if kind is gym.Env else ("vector.VectorEnv", "single_")
+    message = f"{name} returned {type(env).__name__}, not a gymnasium.{expected}"
+    require(isinstance(env, kind), message)
+    for attribute in (f"{prefix}observation_space", f"{prefix}action_space"):
         is_space = isinstance(getattr(env, attribute, None), gym.Space)
         require(is_space, f"{name} must set {attribute} to a gymnasium.spaces.Space")
     return env
@@ -211,17 +256,20 @@ def select_pixels(env: gym.Env, config: EnvConfig) -> gym.Env:
     return env
 
 
+def refuse_images(space: gym.Space, config: EnvConfig) -> None:
+    for leaf, _ in spaces.iterate_leaves(space):
+        is_large = spaces.is_image(leaf) and math.prod(leaf.shape) > spaces.MAX_FLAT_IMAGE_SIZE
+        require(
+            config.is_saved_run or not is_large or spaces.is_category_grid(leaf),
+            f"{config.env_id} returns images of shape {leaf.shape}; {config.hint}",
+        )
+
+
 def validate_spaces(env: gym.Env, config: EnvConfig) -> None:
     """Refuses a space that this kind of script cannot learn from, unless a saved run has it."""
     space: Any = env.observation_space
-    is_saved_run = config.is_saved_run
     if config.encoding == "vector":
-        for leaf, _ in spaces.iterate_leaves(space):
-            is_large = spaces.is_image(leaf) and math.prod(leaf.shape) > spaces.MAX_FLAT_IMAGE_SIZE
-            require(
-                is_saved_run or not is_large or spaces.is_category_grid(leaf),
-                f"{config.env_id} returns images of shape {leaf.shape}; {config.hint}",
-            )
+        refuse_images(space, config)
     if config.encoding != "pixels":
         return
     if env.spec and env.spec.entry_point == ATARI_ENTRY_POINT and ":" not in config.env_id:
@@ -232,7 +280,7 @@ def validate_spaces(env: gym.Env, config: EnvConfig) -> None:
         f"{config.env_id} does not have; {config.hint}",
     )
     require(
-        is_saved_run or not spaces.is_category_grid(space),
+        config.is_saved_run or not spaces.is_category_grid(space),
         f"{config.env_id} returns a {space.shape} grid with values up to {space.high.max()}, which "
         f"resizing and grayscale conversion would destroy; {config.hint}",
     )
