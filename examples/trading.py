@@ -13,9 +13,6 @@ import numpy as np
 import pandas as pd
 from gym_anytrading.envs import Positions, StocksEnv
 
-if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the parent directory of common/
-
 from common.envs.tables import read_table
 from common.errors import UsageError, require
 

@@ -8,6 +8,7 @@ update cycle. A machine's speed drifts, so the result is the median of the ratio
 Run nothing else meanwhile.
 
 The peers compute in float32. PlainRL uses --precision auto, except in the rows named *-float32.
+With --graphs, compiling is part of the warm-up, except in the rows that have none.
 """
 
 import contextlib
@@ -23,17 +24,14 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 import tyro
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent.parent)]
-
-from common.args import parse_args  # noqa: E402
-from common.errors import exit_on_error, import_extra, require  # noqa: E402
-from common.run import Run  # noqa: E402
+from common.args import parse_args
+from common.errors import exit_on_error, import_extra, require
+from common.run import Run
 
 
 class Row(NamedTuple):
@@ -111,6 +109,7 @@ class Options:
     device: str = "cpu"  # for both sides
     num_threads: int | None = None  # for both sides; None: each side's default
     scale: int = 1  # time this many times more steps
+    graphs: bool = False  # pass --graphs to each PlainRL script that has that flag
 
 
 class Result(NamedTuple):
@@ -161,7 +160,7 @@ def measure_row(row: Row, is_peer: bool, flags: list[str]) -> Result:
         flags += ["--total-timesteps", str(row.steps if row.target_return < math.inf else 10**9)]
         args = parse_args(script.Args, argv=flags)
         if is_peer and row.peer != "self":
-            import sb3_peers
+            from plainrl.tools import sb3_peers
 
             sb3_peers.train_peer(script, args, stopwatch.record_progress, row.peer)
             precision = "float32"
@@ -177,6 +176,12 @@ def measure_row(row: Row, is_peer: bool, flags: list[str]) -> Result:
 def measure_in_subprocess(row: Row, is_peer: bool, flags: list[str]) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure_row, row, is_peer, flags).result()
+
+
+def enable_graphs(row: Row) -> Row:
+    """A peer that is the same script gets the flag too. SB3 and SBX ignore it."""
+    peer_flags = row.peer_flags and f"{row.peer_flags} --graphs"
+    return row._replace(flags=f"{row.flags} --graphs", peer_flags=peer_flags)
 
 
 def format_row(
@@ -215,6 +220,8 @@ def main(options: Options) -> None:
     for name in options.rows:
         row = ROWS[name]._replace(steps=ROWS[name].steps * options.scale)
         row = row._replace(peer_steps=row.peer_steps and row.peer_steps * options.scale)
+        if options.graphs and hasattr(importlib.import_module(row.script).Args, "graphs"):
+            row = enable_graphs(row)
         plainrl_results, peer_results = [], []
         for seed in range(101, 101 + options.repeats):
             plainrl_results.append(measure_in_subprocess(row, False, [*flags, "--seed", str(seed)]))

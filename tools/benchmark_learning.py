@@ -13,12 +13,10 @@ misses the score counts its whole budget.
 import contextlib
 import importlib
 import io
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -27,10 +25,8 @@ import gymnasium as gym
 import torch
 import tyro
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.envs.registry import import_source  # noqa: E402
-from common.errors import exit_on_error, import_extra, require  # noqa: E402
+from common.envs.registry import import_source
+from common.errors import exit_on_error, import_extra, require
 
 
 class Task(NamedTuple):

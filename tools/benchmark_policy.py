@@ -29,14 +29,12 @@ import psutil
 import torch
 import tyro
 from gymnasium.spaces import Box
+from plainrl.tools.export import export_policy
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-import ppo_atari  # noqa: E402
-import ppo_control  # noqa: E402
-from common.errors import exit_on_error, import_extra, require  # noqa: E402
-from common.policy import Policy, load_policy  # noqa: E402
-from tools.export import export_policy  # noqa: E402
+import ppo_atari
+import ppo_control
+from common.errors import exit_on_error, import_extra, require
+from common.policy import Policy, load_policy
 
 EPISODE_LENGTH = 50  # of the sequence of requests that each client repeats
 
@@ -72,7 +70,7 @@ def compare_calls(work: str, calls: dict[str, Callable[[], Any]], round_count: i
         start_time = time.perf_counter()
         call()
         seconds[index] = time.perf_counter() - start_time
-    medians = dict(zip(calls, np.median(seconds[1:], axis=2).T, strict=True))  # 0 is the warm-up
+    medians = dict(zip(calls, np.median(seconds[1:], axis=2).T, strict=True))  # round 0 compiles
     peers = [name for name in calls if name.startswith("SB3")]
     for name, times in medians.items():
         ratios = [f"{np.median(medians[peer] / times):.2f}x {peer}" for peer in peers]
@@ -86,12 +84,12 @@ def benchmark_vector(directory: Path, round_count: int) -> None:
     for env_id in ("CartPole-v1", "Pendulum-v1"):
         policy = train_run(ppo_control, directory / env_id, env_id=env_id)
         peer = ActorCriticPolicy(policy.observation_space, policy.action_space, lambda _: 0)
-        untraced = load_policy(directory / env_id, ppo_control.Agent, trace=False)
+        compiled = load_policy(directory / env_id, ppo_control.Agent, trace=True)
         obs = np.full(policy.observation_space.shape, 0.1, np.float32)
         calls: dict[str, Any] = {
             "SB3": partial(peer.predict, obs, deterministic=True),
             "predict": partial(policy.predict, obs),
-            "predict, trace=False": partial(untraced.predict, obs),
+            "predict, trace=True": partial(compiled.predict, obs),
             "ONNX": partial(create_session(policy).run, ["action"], {"obs": obs[None]}),
         }
         compare_calls(env_id, calls, round_count)
@@ -128,14 +126,14 @@ def benchmark_atari(directory: Path, preset: str, round_count: int) -> None:
         frames[-1] = cv2.resize(screen, (size, size), interpolation=cv2.INTER_AREA)
         peer.predict(frames, deterministic=True)
 
-    untraced = load_policy(directory / preset, ppo_atari.Agent, trace=False)
+    compiled = load_policy(directory / preset, ppo_atari.Agent, trace=True)
     state: Any = policy.predict(screen)[1]
     inputs = {"obs": screen[None], "frames": state["frames"][None]}
     calls: dict[str, Any] = {
         "SB3": partial(peer.predict, stack, deterministic=True),
         "SB3 with resizing": predict_from_screen,
         "predict": partial(policy.predict, screen, state),
-        "predict, trace=False": partial(untraced.predict, screen, state),
+        "predict, trace=True": partial(compiled.predict, screen, state),
         "ONNX": partial(create_session(policy).run, None, inputs),
     }
     compare_calls(f"Pong, {network} network", calls, round_count)

@@ -9,13 +9,14 @@ takes, for any batch size. It is written only after onnxruntime has reproduced p
 import copy
 import json
 import logging
-import sys
+import shlex
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -23,20 +24,19 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from plainrl.tools.saved_runs import RunOptions, load_run
 from torch import Tensor, nn
 from torch.distributions import Beta
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.args import PixelArgs  # noqa: E402
-from common.checkpoint import open_atomic_writer  # noqa: E402
-from common.envs.multimodal import CompositeDecoder, GridEncoder, MultimodalEncoder, get_entry  # noqa: E402
-from common.envs.spaces import ActionDecoder, FrameEncoder, VectorEncoder, is_image  # noqa: E402
-from common.errors import exit_on_error, import_extra, require  # noqa: E402
-from common.layers import Normalizer  # noqa: E402
-from common.policy import ANY_FRAME, Policy  # noqa: E402
-from common.runtime import configure_runtime  # noqa: E402
-from tools.saved_runs import RunOptions, load_run  # noqa: E402
+from common.checkpoint import open_atomic_writer
+from common.directories import format_path_argument
+from common.env_config import FACTORY_ID
+from common.envs.multimodal import CompositeDecoder, GridEncoder, MultimodalEncoder, get_entry
+from common.envs.spaces import ActionDecoder, FrameEncoder, VectorEncoder, is_image
+from common.errors import exit_on_error, import_extra, require
+from common.flags import format_flag
+from common.policy import ANY_FRAME, Policy
+from common.runtime import configure_runtime
 
 OPSET_VERSION = 18
 STARTED = "started"
@@ -199,15 +199,21 @@ def get_torch_dtype(space: Any) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, space.dtype)).dtype
 
 
+def is_normalizer(module: Any) -> bool:
+    """Compares the name, since a script may import a renamed copy of `common`."""
+    return type(module).__name__ == "Normalizer"
+
+
 class FrozenNormalizer(nn.Module):
     """Has `std` as a constant: the exporter would round the epsilon of Normalizer.std to 0."""
 
-    def __init__(self, normalizer: Normalizer) -> None:
+    def __init__(self, normalizer: Any) -> None:
         super().__init__()
         self.mean, self.std = nn.Buffer(normalizer.mean), nn.Buffer(normalizer.std)
+        self.has_varied = nn.Buffer(normalizer.variance.sign())
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-10, 10).float()
+        return (((x - self.mean) / self.std).clamp(-10, 10) * self.has_varied).float()
 
 
 class PolicyGraph(nn.Module):
@@ -218,7 +224,7 @@ class PolicyGraph(nn.Module):
         self.policy, self.input_names = policy, list(get_input_spaces(policy))
         self.agent = copy.deepcopy(policy.agent)
         for name, module in list(self.agent.named_modules(remove_duplicate=False)):
-            if type(module) is Normalizer:
+            if is_normalizer(module):
                 self.agent.set_submodule(name, FrozenNormalizer(module))
 
     def encode_observation(self, inputs: dict[str, Tensor]) -> Any:
@@ -335,8 +341,8 @@ def sample_inputs(policy: Policy, rng: np.random.Generator, frame_shape: Any) ->
     """Returns a random observation, and a random mask if the run has masks."""
     space, mask = policy.observation_space, None
     obs = sample_observation(space, rng, frame_shape)
-    normalizer = getattr(policy.agent, "normalizer", None)
-    if isinstance(normalizer, Normalizer) and isinstance(space, Box) and space.dtype.kind == "f":
+    normalizer: Any = getattr(policy.agent, "normalizer", None)
+    if is_normalizer(normalizer) and isinstance(space, Box) and space.dtype.kind == "f":
         # Values in the range of the training data are not clipped to a constant.
         values = normalizer.mean.numpy() + normalizer.std.numpy() * rng.normal(size=obs.size)
         obs = values.reshape(space.shape).astype(space.dtype)
@@ -363,7 +369,7 @@ def is_close(policy: Policy, name: str, space: Any, actual: Any, expected: Any) 
                 error <= PIXEL_TOLERANCE * (name.startswith("next_") and space.dtype == np.uint8)
             ).all()
         )
-    tolerance = IMAGE_TOLERANCE if isinstance(policy.args, PixelArgs) else VECTOR_TOLERANCE
+    tolerance = IMAGE_TOLERANCE if hasattr(policy.args, "screen_size") else VECTOR_TOLERANCE
     scale = np.abs(ActionDecoder(space).scale.reshape(space.shape))
     scale = scale if space.is_bounded() else scale + np.abs(expected)
     return bool((error <= tolerance * scale + np.abs(np.spacing(expected))).all())
@@ -416,13 +422,30 @@ def check_model(policy: Policy, content: bytes) -> int:
     return row_count
 
 
+def format_evaluation_command(script: ModuleType, policy: Policy, options: Options) -> str:
+    """The command that scores the file's policy. A run's eval.json may be of sampled actions."""
+    path = Path(str(script.__file__))
+    path = Path(path.name) if path.parent == Path.cwd() else path
+    command = [
+        "python",
+        format_path_argument(path),
+        "--evaluate",
+        format_path_argument(options.run),
+    ]
+    command += ["--greedy"] * hasattr(policy.args, "greedy")
+    command += ["--precision", "float32"] * hasattr(policy.args, "precision")
+    for name, value in options.get_env_settings().items():
+        command += [format_flag(name), *(value if isinstance(value, tuple) else [value])]
+    return shlex.join(command)
+
+
 def main(options: Options) -> None:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module)
     require(options.out.suffix == ".onnx", f"--out must end in .onnx, not {options.out}")
     require(options.out.parent.is_dir(), f"the directory of --out {options.out} does not exist")
     require(not options.out.is_dir(), f"--out {options.out} is a directory")
-    _, policy = load_run(options.run, options)
+    script, policy = load_run(options.run, options)
     content = export_policy(policy)
     row_count = check_model(policy, content)
     with open_atomic_writer(options.out) as file:
@@ -435,6 +458,11 @@ def main(options: Options) -> None:
         for name, space in spaces.items():
             shape = ("N", *(("H", "W", 3) if space is ANY_FRAME else space.shape))
             print(f"{kind:6} {name}: {space.dtype} [{', '.join(map(str, shape))}]")
+    command = format_evaluation_command(script, policy, options)
+    if FACTORY_ID.fullmatch(policy.args.env_id):  # the command line cannot open this run
+        greedy = ", greedy=True" * hasattr(policy.args, "greedy")
+        command = f"train(Args(evaluate={str(options.run)!r}{greedy}), env_factory)"
+    print(f"the file takes greedy actions; score that policy with: {command}")
 
 
 def run_cli() -> None:

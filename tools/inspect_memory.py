@@ -10,7 +10,6 @@ Other flags, such as --env-id, --env-kwargs, --seed and --greedy, are passed to 
 """
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,20 +17,19 @@ from typing import Any
 
 import numpy as np
 import tyro
+from plainrl.tools.linear_probe import FOLD_COUNT, compute_probe_r2
+from plainrl.tools.memory_recording import Recording, record_episodes
+from plainrl.tools.report_plots import select_colors
+from plainrl.tools.scripts import find_script
+from plainrl.tools.text_formats import Cell, format_table, normalize_text, write_csv
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.args import format_flag, parse_args  # noqa: E402
-from common.directories import format_path_argument  # noqa: E402
-from common.envs import make_envs  # noqa: E402
-from common.errors import UsageError, exit_on_error, import_extra, require  # noqa: E402
-from common.evaluation import load_agent  # noqa: E402
-from common.runtime import configure_runtime  # noqa: E402
-from tools.linear_probe import FOLD_COUNT, compute_probe_r2  # noqa: E402
-from tools.memory_recording import Recording, record_episodes  # noqa: E402
-from tools.report_plots import select_colors  # noqa: E402
-from tools.scripts import find_script  # noqa: E402
-from tools.text_formats import Cell, format_table, normalize_text, write_csv  # noqa: E402
+from common.args import parse_args
+from common.directories import format_path_argument
+from common.envs import make_envs
+from common.errors import UsageError, exit_on_error, import_extra, require
+from common.evaluation import load_agent
+from common.flags import format_flag
+from common.runtime import configure_runtime
 
 DEFAULT_PROBES = ("state", "step")
 COMPONENT_COUNT = 3
@@ -62,7 +60,9 @@ def record_run(options: Options, script_flags: Sequence[str]) -> Recording:
     argv = [*script_flags, "--evaluate", format_path_argument(options.run)]
     args = parse_args(script.Args, getattr(script, "PRESETS", None), argv)
     for name in UNUSED_FLAGS:
-        require(name in args.implicit, f"{format_flag(name)} has no effect in this tool; drop it")
+        require(
+            not args.is_explicit(name), f"{format_flag(name)} has no effect in this tool; drop it"
+        )
     require(getattr(args, "memory", False), f"{options.run} was not trained with --memory")
     args = replace(args, env_workers=0, env_timeout=type(args).env_timeout)  # to read attributes
     agent, _ = load_agent(args, script.Agent)

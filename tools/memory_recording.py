@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from common.envs import AgentVectorEnv
+from common.envs.vector import AgentVectorEnv
 from common.errors import UsageError, require
 from common.runtime import derive_seed
 
@@ -103,7 +103,7 @@ def record_episodes(
                         quantities |= split_components(name, value)
                 quantity_rows.append(quantities)
 
-                inputs = [obs, envs.action_mask] if envs.action_mask.size else [obs]
+                inputs = [obs, info["action_mask"]] if info["action_mask"].size else [obs]
                 inputs = tree_map(convert_to_tensor, inputs)
                 action = agent.act(*inputs)
                 untrained_agent.act(*inputs)

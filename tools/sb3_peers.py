@@ -190,7 +190,7 @@ PEER_FACTORIES: dict[str, Callable[..., Any]] = {
 def train_peer(
     script: Any, args: Any, record_progress: Callable[[int, list[float]], bool], peer: str
 ) -> None:
-    if "num_threads" not in args.implicit:  # JAX has no such setting
+    if args.is_explicit("num_threads"):  # JAX has no such setting
         torch.set_num_threads(args.num_threads)
     torch.manual_seed(args.seed)
     options = {"library": import_extra("sbx")} if peer == "sbx" else {}

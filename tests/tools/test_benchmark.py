@@ -48,6 +48,20 @@ def test_a_row_runs_on_both_sides(peer, monkeypatch, capsys):
     assert cells[-2:] == ["float32", "float32 |"]
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_graphs_option_reaches_only_the_scripts_that_have_the_flag(graphs, monkeypatch):
+    rows = []
+
+    def record_row(row, is_peer, flags):
+        rows.append(row.peer_flags if is_peer and row.peer_flags else row.flags)
+        return benchmark.Result(1, 1, 1, "float32")
+
+    monkeypatch.setattr(benchmark, "import_extra", bool)
+    monkeypatch.setattr(benchmark, "measure_in_subprocess", record_row)
+    benchmark.main(benchmark.Options(["a2c", "gan-vs-none"], repeats=1, graphs=graphs))
+    assert ["--graphs" in flags for flags in rows] == [False, False, graphs, graphs]
+
+
 @pytest.mark.parametrize("name", benchmark.ROWS)
 def test_row_flags_are_valid(name):
     row = benchmark.ROWS[name]

@@ -1,4 +1,6 @@
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.helpers import ROOT, TIMEOUT_SECONDS, read_checkpoint
+from support.helpers import ROOT, TIMEOUT_SECONDS, get_toy_flags, read_checkpoint, run_script
 from support.saved_policies import (
     CASES,
     PPO,
@@ -16,10 +18,12 @@ from support.saved_policies import (
     train_briefly,
 )
 
+import ddpg_continuous
 import ppo_atari
 import ppo_control
 from common.envs.spaces import FrameEncoder
 from common.errors import UsageError
+from common.layers import Normalizer
 from common.policy import load_policy
 from tools import export
 
@@ -76,6 +80,36 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         [sys.executable, "-c", onnx_code], text=True, timeout=TIMEOUT_SECONDS
     )
     assert output == "(1,) ['memory'] False\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "expected"),
+    [(ppo_control, PPO, "--greedy"), (ddpg_continuous, CASES["ddpg"].flags, "--precision float32")],
+)
+def test_the_printed_command_scores_the_greedy_policy(script, flags, expected, tmp_path, capsys):
+    flags = f"{get_toy_flags('Cue', continuous=True)} {flags}"
+    run_directory = train_briefly(script, flags, tmp_path / "run")
+    export.main(export.Options(run_directory, tmp_path / "a.onnx"))
+    command = capsys.readouterr().out.partition("score that policy with: ")[2].strip()
+    assert command.endswith(f"{script.__name__}.py --evaluate {run_directory} {expected}")
+    assert run_script(script, shlex.join(shlex.split(command)[2:])).evaluation["greedy"]
+
+
+def test_a_feature_that_never_varied_is_zero_in_the_file():
+    normalizer = Normalizer(2)
+    normalizer.update_statistics(torch.tensor([[1.0, 5], [3, 5]]))
+    assert export.FrozenNormalizer(normalizer)(torch.tensor([[3.0, 5.001]])).tolist() == [[1, 0]]
+
+
+def test_a_script_with_a_renamed_common_is_exported(tmp_path, tmp_path_factory, monkeypatch):
+    shutil.copytree(ROOT / "common", tmp_path / "export_core")
+    script = tmp_path / "exported_ppo.py"
+    source = (ROOT / "ppo_control.py").read_text("utf-8")
+    script.write_text(source.replace("from common", "from export_core"), "utf-8")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    run_directory = get_case_run("ppo_vector", tmp_path_factory)  # one feature is constant
+    export.main(export.Options(run_directory, tmp_path / "a.onnx", script=script))
+    assert (tmp_path / "a.onnx").exists()
 
 
 def test_a_file_that_differs_from_predict_is_not_written(tmp_path, tmp_path_factory, monkeypatch):

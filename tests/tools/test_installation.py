@@ -36,7 +36,9 @@ def test_command_has_an_entry_point(command):
     assert function in [node.name for node in statements if isinstance(node, ast.FunctionDef)]
 
 
-@pytest.mark.parametrize("name", ["report", "serve", "sweep"])
+@pytest.mark.parametrize(
+    "name", sorted(p.stem for p in ROOT.glob("tools/*.py") if "__main__" in p.read_text("utf-8"))
+)
 def test_tool_runs_as_a_file_in_any_directory(name, tmp_path):
     command = [sys.executable, ROOT / f"tools/{name}.py", "--help"]
     subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)

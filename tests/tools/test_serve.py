@@ -141,6 +141,15 @@ def test_the_run_list_says_which_runs_require_a_mask(server):
     assert names == {"policy_ppo_nested", "policy_ppo_atari", "policy_multimodal"}
 
 
+@pytest.mark.parametrize("name", ["ppo_atari", "multimodal"])
+def test_a_masked_policy_refuses_a_request_without_a_mask(name, server):
+    obs, _ = CASES[name].make_env().reset(seed=0)
+    obs = obs.get("screen", obs)  # without its action_mask entry
+    body = serve.convert_to_json(dict(run=f"policy_{name}", obs=obs))
+    response = server.client.post("/predict", json=body)
+    assert response.status_code == 422 and "trained with action masks" in response.json()["detail"]
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "status_code", "message"),
     [
