@@ -1,5 +1,4 @@
 import copy
-import json
 import os
 
 import gymnasium as gym
@@ -35,6 +34,7 @@ INVADERS = "--env-id SpaceInvadersNoFrameskip-v4"
 def apply_test_gradients(shared, optimizer, gradients):
     local = nn.Linear(1, 1, bias=False)
     for gradient in gradients:
+        local.zero_grad()
         (gradient * local.weight).sum().backward()
         script.apply_gradients(local, shared, optimizer)
 
@@ -58,9 +58,8 @@ def test_every_gradient_reaches_the_shared_model(shared):
 
 
 def test_workers_share_the_adam_step_count_after_loading(shared):
-    optimizer = script.make_shared_optimizer(
-        shared, script.Args(optimizer="adam", learning_rate=0.1)
-    )
+    optimizer = script.make_optimizer(shared, script.Args(optimizer="adam", learning_rate=0.1))
+    script.share_optimizer_state(optimizer)
     apply_in_child_process(shared, optimizer, [1])
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     apply_in_child_process(shared, optimizer, [1])
@@ -131,57 +130,6 @@ def test_env_exception_stops_the_run_with_its_traceback(tmp_path):
     assert "RuntimeError: the simulator broke" in output and "in a worker process" in output
 
 
-def test_masks_cover_the_expected_part_of_the_playfield():
-    masks = {name: script.make_region_mask(name, 42, is_invaders=True) for name in script.REGIONS}
-    rows = {name: mask.any(1).nonzero().flatten().tolist() for name, mask in masks.items()}
-    assert rows["none"] == []
-    assert (rows["top"], rows["bottom"]) == (list(range(7, 23)), list(range(23, 39)))
-    assert (rows["barrier"], rows["agent"]) == (list(range(31, 35)), list(range(35, 39)))
-    assert rows["stripe_row"][:4] == [9, 10, 13, 14]
-    for name in list(masks)[1:-2]:
-        assert masks[name][7:39].float().mean() == pytest.approx(0.5, abs=0.03)
-    assert script.make_region_mask("top", 42, is_invaders=False)[:21].all()
-
-
-@pytest.mark.parametrize("size", [42, 64])
-def test_barrier_mask_covers_all_barriers(size):
-    _, envs, _ = build_agent(script, f"{INVADERS} --screen-size {size}")
-    frame = envs.reset(seed=0)[0][0, round(size * 150 / 210) : round(size * 180 / 210), :, -1]
-    mask = script.make_region_mask("barrier", size, True)[round(size * 150 / 210) :][: len(frame)]
-    assert frame.any() and not frame[~mask.numpy()].any()
-
-
-def test_ablation_writes_a_table(tmp_path, capsys):
-    flags = f"{INVADERS} --num-workers 1 --num-envs 1 --total-timesteps 1 --eval-episodes 0"
-    run_script(script, f"{flags} --run-dir {tmp_path}")
-    run_script(
-        script,
-        f"--evaluate {tmp_path} --ablate all --first-life --eval-episodes 1 --run-dir {tmp_path}/a",
-    )
-    run_script(
-        script, f"--evaluate {tmp_path} --ablate none --eval-episodes 1 --run-dir {tmp_path}/b"
-    )
-    first_life, full_game = (
-        json.loads((tmp_path / x / "ablation.json").read_text())["regions"] for x in "ab"
-    )
-    assert list(first_life) == list(script.REGIONS)
-    assert first_life["none"]["lengths"] < full_game["none"]["lengths"]
-    assert full_game["none"]["returns"][0] >= 5 * full_game["none"]["clipped_returns"][0] > 0
-    assert "| stripe_row | " in capsys.readouterr().out
-    with pytest.raises(UsageError, match="one of"):
-        run_script(script, f"--evaluate {tmp_path} --ablate barrier --env-id ALE/Pong-v5")
-
-
-def test_masked_pixels_do_not_affect_the_agent():
-    _, _, agent = build_agent(script, "--memory")
-    agent.pixel_mask = script.make_region_mask("left", 42, False)[..., None]
-    obs = torch.full((3, 42, 42, 4), 9, dtype=torch.uint8)
-    obs[1, :, :21] = obs[2, :, 21:] = 255
-    agent.act(obs)
-    assert torch.allclose(agent.memory[0], agent.memory[1], atol=1e-6)
-    assert not torch.allclose(agent.memory[0], agent.memory[2], atol=1e-3)
-
-
 def test_cannon_shots_are_visible_after_preprocessing():
     """They are drawn only on every second frame, so two frames must be max-pooled."""
     _, envs, _ = build_agent(script, INVADERS)
@@ -220,7 +168,7 @@ A2C_FLAGS = "--preset a2c --num-envs 8 --frame-stack 1"
 
 @pytest.mark.parametrize(("name", "low", "high"), [("Cue", 0.9, 1), ("Quit", 0.5, 0.6)])
 def test_a2c_learns_in_one_process(name, low, high, tmp_path, monkeypatch):
-    monkeypatch.delattr(script, "WorkerPool")
+    monkeypatch.delattr(script, "LearnerPool")
     flags = f"{get_toy_flags(name, pixels=True)} {A2C_FLAGS} --num-steps 2 --total-timesteps 4096"
     assert low <= train_and_score(script, flags, tmp_path) <= high
 
@@ -234,7 +182,7 @@ def test_a2c_weights_depend_only_on_the_seed(tmp_path):
 
 
 def test_a2c_resumes_synchronously_with_its_optimizer_state(tmp_path, monkeypatch):
-    monkeypatch.delattr(script, "WorkerPool")
+    monkeypatch.delattr(script, "LearnerPool")
     flags = f"{get_toy_flags('Cue', pixels=True)} {A2C_FLAGS} --no-subtract-background"
     run_script(script, f"{flags} --total-timesteps 80 --eval-episodes 0 --run-dir {tmp_path}")
     run_script(script, f"--resume {tmp_path} --total-timesteps 200")

@@ -35,7 +35,7 @@ def test_td_updates_each_step_and_monte_carlo_each_episode(num_steps, update_cou
 def test_learning_rate_decays_unless_disabled(flag, fraction, tmp_path):
     run_script(script, f"{flag} --total-timesteps 512 --eval-episodes 0 --run-dir {tmp_path}")
     (group,) = read_checkpoint(tmp_path)["parts"]["optimizer"]["param_groups"]
-    assert group["lr"].item() == pytest.approx(3e-3 * fraction)
+    assert group["lr"] == pytest.approx(3e-3 * fraction)
 
 
 def test_dict_observations_and_offset_actions(tmp_path):

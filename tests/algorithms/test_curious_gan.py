@@ -254,7 +254,7 @@ def test_noise_steps_are_those_into_and_out_of_a_frame_of_a_noisy_action():
     action = torch.tensor([[0, 0], [2, 1], [0, 1], [1, 0]])
     # Action 1 has one large spread, but its ratio is 1.0 when pooled. Action 3 is never taken.
     spread = torch.tensor([[0.5, 0.5], [2, 2.5], [0.5, 0.25], [0.25, 0.5]])
-    prediction = script.Prediction(None, spread, between=torch.ones(4, 2))
+    prediction = script.Prediction(None, spread, unrelated_distance=torch.ones(4, 2))
     assert script.find_noise_steps(prediction, action, 4).nonzero().tolist() == [[1, 0], [2, 0]]
 
 

@@ -19,8 +19,8 @@ from support.helpers import (
 from support.toy_envs import Counter
 
 import ddpg_continuous as script
-from common.checkpoint import load_replay, save_replay
 from common.errors import UsageError
+from common.replay_files import load_replay, save_replay
 from common.run import Run
 
 SMALL_FLAGS = "--hidden-sizes 32 32 --batch-size 32 --learning-starts 100"
@@ -49,11 +49,13 @@ def test_saved_replay_loads_completely_or_not_at_all(tmp_path):
     replay, restored, path = make_replay(50), make_replay(50), tmp_path / "replay.bin"
     fill_replay(replay, 10, 2)
     save_replay(replay, 20, path)
-    assert load_replay(restored, path)
+    assert load_replay(restored, path, script.Args.algorithm)
     assert len(restored) == 20 and all(map(np.array_equal, replay.columns, restored.columns))
-    assert not load_replay(make_replay(60), path)
+    assert not load_replay(make_replay(60), path, script.Args.algorithm)
     path.write_bytes(path.read_bytes()[:-1])
-    assert not load_replay(empty := make_replay(50), path) and len(empty) == 0
+    assert (
+        not load_replay(empty := make_replay(50), path, script.Args.algorithm) and len(empty) == 0
+    )
 
 
 def test_no_stored_transition_spans_a_reset(tmp_path, monkeypatch):
@@ -71,7 +73,8 @@ def test_no_stored_transition_spans_a_reset(tmp_path, monkeypatch):
 
 def test_td_target_uses_the_minimum_critic_and_masks_termination():
     target = SimpleNamespace(
-        act=lambda obs: torch.zeros(2, 1), get_q_values=lambda *_: torch.tensor([[5.0, 3], [7, 9]])
+        get_action=lambda obs: torch.zeros(2, 1),
+        get_q_values=lambda *_: torch.tensor([[5.0, 3], [7, 9]]),
     )
     batch = script.Batch(None, None, torch.tensor([1.0, 2]), None, torch.tensor([False, True]))
     assert script.compute_td_target(target, batch, parse_flags(script, "--gamma 0.5")).tolist() == [
@@ -82,7 +85,7 @@ def test_td_target_uses_the_minimum_critic_and_masks_termination():
 
 def test_smoothing_noise_is_clipped_twice():
     target = SimpleNamespace(
-        act=lambda obs: torch.full((999, 1), 0.75), get_q_values=lambda _, a: a
+        get_action=lambda obs: torch.full((999, 1), 0.75), get_q_values=lambda _, a: a
     )
     batch = script.Batch(None, None, 0, None, torch.tensor(False))
     actions = script.compute_td_target(
@@ -95,7 +98,7 @@ def test_actor_update_keeps_the_critics_and_moves_the_target_by_tau():
     args, _, agent = build_agent(script, "--tau 0.25")
     target, critics = copy.deepcopy(agent), copy.deepcopy(agent.critics.state_dict())
     old = agent.actor.head.bias.item()
-    script.update_actor(agent, target, torch.optim.Adam(agent.parameters()), args, torch.ones(4, 3))
+    script.update_actor(agent, target, torch.optim.Adam(agent.parameters()), torch.ones(4, 3), args)
     assert have_equal_tensors(critics, agent.critics.state_dict())
     change = agent.actor.head.bias.item() - old
     assert change != 0 and target.actor.head.bias.item() - old == pytest.approx(change / 4)
@@ -141,7 +144,7 @@ def test_the_target_is_restored_or_starts_as_the_agent(tmp_path, monkeypatch):
     saved, targets = read_checkpoint(tmp_path), []
 
     def record_target_and_stop(run):
-        targets.append(run.parts["target"].state_dict())
+        targets.append(run.stateful_objects["target"].state_dict())
         return False
 
     monkeypatch.setattr(Run, "should_continue", record_target_and_stop)
@@ -223,7 +226,7 @@ def test_every_critic_regresses_on_the_minimum_of_the_target_critics(flag, biase
     batch = script.Batch(obs, torch.zeros(4, 1), torch.ones(4), obs, terminated)
     # At this learning rate, one step on the mean squared error moves each bias to the TD target.
     optimizer = torch.optim.SGD([critic.head.bias for critic in agent.critics], len(biases) / 2)
-    script.update_critics(agent, copy.deepcopy(agent), optimizer, args, *batch)
+    script.update_critics(agent, copy.deepcopy(agent), optimizer, batch, 1, args)
     assert [critic.head.bias.item() for critic in agent.critics] == [td_target] * len(biases)
 
 

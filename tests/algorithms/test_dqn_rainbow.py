@@ -9,8 +9,8 @@ from support.helpers import build_agent, parse_flags, read_checkpoint, run_scrip
 from support.toy_settings import get_script_toy_flags
 
 import dqn_rainbow as script
-from common.checkpoint import load_replay, save_replay
 from common.errors import UsageError
+from common.replay_files import load_replay, save_replay
 
 SWITCHES = [
     "--no-double",
@@ -151,7 +151,7 @@ def test_saved_replay_is_restored_with_its_priorities(steps, tmp_path):
     add_episode(replay, np.arange(2 * steps).reshape(-1, 2))
     replay.update_priorities(get_sampleable_slots(replay), 1.0 + get_sampleable_slots(replay))
     save_replay(replay, steps, tmp_path / "replay.bin")
-    assert load_replay(restored, tmp_path / "replay.bin")
+    assert load_replay(restored, tmp_path / "replay.bin", script.Args.algorithm)
     for buffer in (replay, restored):
         add_episode(buffer, [[5, 5]] * 5)
     expected, actual = (
@@ -245,9 +245,9 @@ def test_reward_outside_the_support_is_rescaled(tmp_path):
         )
         == 1
     )
-    assert (
-        read_checkpoint(tmp_path)["parts"]["reward_scaler"]["peak"] == 2
-    )  # the reward over --v-max
+    reward_scaler = script.RewardScaler(num_envs=1, gamma=1)
+    reward_scaler.load_state_dict(read_checkpoint(tmp_path)["parts"]["reward_scaler"])
+    assert script.get_reward_scale(reward_scaler, -0.5, 0.5) == 2  # the reward over --v-max
 
 
 def test_a_flag_whose_switch_is_off_is_refused():

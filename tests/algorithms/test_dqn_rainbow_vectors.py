@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import dqn_rainbow
 from common.args import parse_args, resolve_args
 from common.envs import make_envs
+from common.envs.vector import AgentVectorEnv
 from common.errors import UsageError
 from dqn_rainbow import Agent, Args, Batch, ReplayBuffer
 
@@ -107,7 +108,7 @@ def test_vector_preset_is_selected_for_envpool():
     "env_id", ["PongNoFrameskip-v4", "VizdoomBasic-v1", "Airstriker-Genesis-v0"]
 )
 def test_preset_selection_opens_no_emulator(env_id, monkeypatch):
-    monkeypatch.delattr(dqn_rainbow, "make_envs")
+    monkeypatch.delattr(AgentVectorEnv, "__init__")
     assert resolve_args(Args(env_id=env_id)).preset == "fast"
 
 
@@ -147,12 +148,12 @@ def test_pixel_flag_is_refused_on_vectors(flags):
 @pytest.mark.parametrize(
     ("settings", "spaces", "message"),
     [
-        ({}, [Box(0, 1, (2,)), Box(-1, 1, (1,))], "Discrete actions.*ppo_control.py"),
-        ({}, [Box(0, 1, (2,)), MultiDiscrete([2, 2])], "Discrete actions.*ppo_control.py"),
+        ({}, [Box(0, 1, (2,)), Box(-1, 1, (1,))], "not Discrete.*ppo_control.py"),
+        ({}, [Box(0, 1, (2,)), MultiDiscrete([2, 2])], "not Discrete.*ppo_control.py"),
         ({}, [Box(0, 1, (2,)), Tuple([Discrete(2)])], "ppo_multimodal.py"),
         ({}, [Dict(camera=Box(0, 255, (64, 64, 3), np.uint8))], "ppo_multimodal.py"),
-        ({"preset": "fast"}, [Box(0, 1, (2,))], "--preset vector"),
-        ({"preset": "vector"}, [Box(0, 255, (48, 48), np.uint8)], "drop --preset vector"),
+        ({"preset": "fast"}, [Box(0, 1, (2,))], "drop --preset"),
+        ({"preset": "vector"}, [Box(0, 255, (48, 48), np.uint8)], "drop --preset"),
         ({"hidden_size": 40}, [Box(0, 255, (48, 48), np.uint8)], "--hidden-size does nothing"),
     ],
 )

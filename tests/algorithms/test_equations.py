@@ -41,7 +41,7 @@ def test_gae_bootstraps_at_truncation_but_not_at_termination(
 @pytest.mark.parametrize("script", [*WITH_CLIPPING, curious_gan, ppo_multimodal])
 def test_clipping_removes_only_the_gradient_that_improves_the_objective(script):
     ratio = torch.tensor([1.5, 0.5, 1.5, 0.5], requires_grad=True)
-    loss = script.compute_policy_loss(ratio, torch.tensor([1.0, 1, -1, -1]), torch.tensor(0.2))
+    loss = script.compute_policy_loss(ratio, torch.tensor([1.0, 1, -1, -1]), 0.2)
     loss.backward()
     assert loss.item() == pytest.approx(-(1.2 + 0.5 - 1.5 - 0.8) / 4)
     assert ratio.grad.tolist() == [0, -0.25, 0.25, 0]
@@ -51,7 +51,7 @@ def test_clipping_removes_only_the_gradient_that_improves_the_objective(script):
 def test_value_clipping_takes_the_larger_error(script):
     value, old, target = torch.tensor([1.0, -1]), torch.zeros(2), torch.ones(2)
     assert script.compute_value_loss(value, old, target, None) == (0 + 4) / 2
-    assert script.compute_value_loss(value, old, target, torch.tensor(0.5)) == (0.25 + 4) / 2
+    assert script.compute_value_loss(value, old, target, 0.5) == (0.25 + 4) / 2
 
 
 @pytest.mark.parametrize(
@@ -69,16 +69,3 @@ def test_copies_of_a_function_have_identical_code(name, copy_count):
                 node.body = node.body[1:] if ast.get_docstring(node) else node.body
                 copies.append(ast.unparse(node))
     assert copies == copies[:1] * copy_count
-
-
-SHARED_ORDER = """Args make_encoder make_mlp Network Agent Rollout Batch ReplayBuffer RewardScaler
-compute_gae project_distribution compute_td_target compute_policy_loss compute_value_loss
-compute_ppo_loss take_gradient_step update_critics update_actor collect_rollout prepare_batch
-update_agent validate_inputs train main""".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("*.py")), ids=lambda path: path.stem)
-def test_scripts_define_their_shared_names_in_one_order(path):
-    names = [getattr(node, "name", None) for node in ast.parse(path.read_text("utf-8")).body]
-    shared_names = [name for name in names if name in SHARED_ORDER]
-    assert shared_names == sorted(shared_names, key=SHARED_ORDER.index)

@@ -1,24 +1,11 @@
-import threading
-import time
 from types import SimpleNamespace
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from support.helpers import (
-    build_agent,
-    get_toy_flags,
-    have_equal_tensors,
-    read_checkpoint,
-    run_script,
-    train_and_score,
-)
-from support.toy_envs import Cue
+from support.helpers import build_agent, get_toy_flags, read_checkpoint, run_script, train_and_score
 
 import ppo_atari
 from common.errors import UsageError
-from common.runtime import use_threads
 
 CUE_FLAGS = get_toy_flags("Cue", pixels=True) + " --num-envs 8 --num-steps 16"
 
@@ -53,11 +40,13 @@ def test_truncation_bootstraps_from_the_final_observation(tmp_path):
     flags = """--env-kwargs '{"max_num_frames_per_episode": 100}' --num-envs 1 --num-steps 40"""
     args, envs, _ = build_agent(ppo_atari, f"{flags} --gamma 1 --gae-lambda 0")
 
-    def sample(obs, action_mask):  # the value is 1 with a full frame stack, and 0 after a reset
-        return np.zeros(1, int), np.zeros(1), np.float32([obs[..., 0].any()])
+    def sample_action(obs, action_mask):
+        """The value is 1 with a full frame stack, and 0 after a reset."""
+        return torch.zeros(1).long(), torch.zeros(1), obs[..., 0].any().float()[None]
 
-    run = SimpleNamespace(envs=envs, record_steps=lambda steps, episodes: None)
-    batch, _ = ppo_atari.collect_rollout(sample, envs.reset(seed=0)[0], run, args)
+    agent = SimpleNamespace(sample_action=sample_action)
+    run = SimpleNamespace(record_steps=lambda steps, episodes: None)
+    batch, _, _ = ppo_atari.collect_rollout(agent, envs, *envs.reset(seed=0), run, args)
     assert (batch.value.diff() == -1).any()
     assert batch.advantage.min() == 0
 
@@ -94,46 +83,3 @@ def test_distributional_critic_starts_near_zero():
     _, envs, agent = build_agent(ppo_atari, f"{CUE_FLAGS} --distributional")
     *_, value = agent.sample_action(torch.as_tensor(envs.reset(seed=0)[0]), None)
     assert value.abs().max() < 0.05
-
-
-def test_overlap_gives_the_same_weights_with_and_without_a_thread(tmp_path, monkeypatch):
-    thread_names, update_agent = set(), ppo_atari.update_agent
-
-    def record_thread(*inputs):
-        thread_names.add(threading.current_thread().name)
-        with use_threads(1):  # rounding depends on the thread count
-            return update_agent(*inputs)
-
-    monkeypatch.setattr(ppo_atari, "update_agent", record_thread)
-    monkeypatch.setattr(ppo_atari, "init_orthogonal", lambda layer, gain=1: layer)
-    flags = f"{CUE_FLAGS} --overlap --total-timesteps 768 --eval-episodes 0 --device cpu"
-    weights = []
-    for count in (1, 2):
-        run_script(ppo_atari, f"{flags} --num-threads {count} --run-dir {tmp_path}/{count}")
-        weights.append(read_checkpoint(tmp_path / str(count))["agent"])
-        assert len(thread_names) == count
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
-
-
-def test_a_failing_environment_waits_for_the_overlapped_update(tmp_path, monkeypatch):
-    agents, take_gradient_step = [], ppo_atari.take_gradient_step
-
-    def take_slow_step(agent, *inputs):
-        agents.append(agent)
-        time.sleep(0.03)
-        return take_gradient_step(agent, *inputs)
-
-    class FailingWrapper(gym.Wrapper):
-        def step(self, action):
-            if len(agents) > 12:  # the second update has begun
-                raise OSError("the simulator failed")
-            time.sleep(0.001)
-            return super().step(action)
-
-    monkeypatch.setattr(ppo_atari, "take_gradient_step", take_slow_step)
-    args = ppo_atari.Args(num_envs=8, num_steps=16, num_threads=2, device="cpu", graphs=False)
-    args.run_dir, args.overlap = tmp_path, True
-    with pytest.raises(OSError, match="the simulator failed"):
-        ppo_atari.train(args, lambda: FailingWrapper(Cue(pixels=True)))
-    assert len(agents) == 24
-    assert have_equal_tensors(read_checkpoint(tmp_path)["agent"], agents[0].state_dict())

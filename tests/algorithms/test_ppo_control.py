@@ -14,7 +14,6 @@ from support.helpers import (
 import ppo_control as script
 from common.errors import UsageError
 from common.evaluation import load_agent
-from common.graphs import GraphFunction
 from common.layers import Normalizer
 from common.run import Run
 
@@ -47,10 +46,12 @@ def test_running_returns_accumulate_over_time_and_reset_with_the_episode():
     scaler = script.RewardScaler(2, gamma=0.5)
     reward, was_reset = np.float32([[1, 0]] * 3), np.array([[False] * 2] * 2 + [[True] * 2])
     for _ in range(2):
-        assert scaler.compute_running_returns(reward, was_reset).T.tolist() == [
-            [1, 1.5, 1.75],
-            [0, 0, 0],
-        ]
+        scaler.update_statistics(reward, was_reset)
+        returns, statistics = [1, 1.5, 1.75, 0, 0, 0], scaler.statistics
+        assert statistics.max_return == 1.75
+        assert (statistics.mean, statistics.variance) == pytest.approx(
+            (np.mean(returns), np.var(returns))
+        )
 
 
 def test_memory_does_not_cross_episodes_in_the_update():
@@ -69,12 +70,11 @@ def test_update_uses_the_memory_of_the_rollout(tmp_path):
         script, f"{flags} --eval-episodes 0 --run-dir {tmp_path}", num_envs=3
     )
     torch.nn.init.normal_(agent.actor[-1].weight)
-    sample = GraphFunction(agent.sample_action, args, to_numpy=True)
     memory = np.zeros((3, agent.memory_size), np.float32)
     with Run(args, envs, agent) as run:
-        rollout, _, _ = script.collect_rollout(
-            agent, sample, envs.reset(seed=0)[0], memory, run, args
-        )
+        obs, info = envs.reset(seed=0)
+        inputs = obs, memory, info["action_mask"]
+        rollout, _ = script.collect_rollout(agent, envs, inputs, run, args)
     assert rollout.memory.any(dim=(1, 2)).tolist() == [False, True, True, True] * 3
     batch = script.prepare_batch(agent, script.RewardScaler(3, 0.99), rollout, args)
     features = agent.unroll_memory(batch.obs, batch.memory, batch.was_reset)
@@ -126,8 +126,8 @@ def test_invalid_flags_are_refused(flags, message):
 
 
 def test_large_nearly_constant_rewards_remain_distinct():
-    reward = torch.tensor([[100.0, 101.0]])
-    low, high = script.RewardScaler(2, 0.99)(reward, torch.ones(1, 2, dtype=torch.bool))[0]
+    reward = np.array([[100.0, 101.0]])
+    low, high = script.RewardScaler(2, 0.99).normalize_reward(reward, np.ones((1, 2), bool))[0]
     assert low < high < 11
 
 

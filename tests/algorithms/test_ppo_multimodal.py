@@ -18,6 +18,7 @@ from support.multimodal_envs import BoardEnv, CompositeEnv, LabelEnv, RenderedEn
 import ppo_multimodal
 from common.envs import make_envs
 from common.envs.multimodal import CompositeDecoder
+from common.envs.spaces import make_encoder
 from common.errors import UsageError
 from common.policy import load_policy
 from examples import starcraft_minigames as minigames
@@ -51,7 +52,7 @@ def train_agent(directory, flags, env_factory=None):
     ],
 )
 def test_encoder_classifies_and_shrinks_each_space(space, name, shape, dtype):
-    encoder = Args(frame_stack=1).make_encoder(space)
+    encoder = make_encoder(Args(frame_stack=1).get_env_config(), space)
     encoded = encoder.encode_observation(space.sample())
     assert {key: (x.shape, x.dtype) for key, x in encoded.items()} == {name: (shape, dtype)}
     assert encoder.agent_space.contains(encoded)
@@ -59,14 +60,16 @@ def test_encoder_classifies_and_shrinks_each_space(space, name, shape, dtype):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 def test_grayscale_weights_the_channels(dtype):
-    encoder = Args(grayscale=True, frame_stack=1).make_encoder(Box(0, 255, (60, 60, 3), dtype))
+    encoder = make_encoder(
+        Args(grayscale=True, frame_stack=1).get_env_config(), Box(0, 255, (60, 60, 3), dtype)
+    )
     image = encoder.encode_observation(np.full((60, 60, 3), (200, 100, 0), dtype))["image.obs"]
     assert image == pytest.approx(np.full((48, 48, 1), 118.5), abs=0.51)
 
 
 def test_categorical_keys_replace_the_default_rule():
     space = Dict(large=Box(0, 4, (64, 64), np.uint8), small=Box(0, 255, (8, 8, 1), np.uint8))
-    spaces = Args(categorical_keys=("large",)).make_encoder(space).agent_space
+    spaces = make_encoder(Args(categorical_keys=("large",)).get_env_config(), space).agent_space
     assert {key: x.shape for key, x in spaces.items()} == {
         "grid.large": (64, 64, 1),
         "image.small": (8, 8, 4),
@@ -74,14 +77,16 @@ def test_categorical_keys_replace_the_default_rule():
 
 
 def test_small_rendered_frame_is_an_image():
-    encoder = Args(from_pixels=True).make_encoder(Dict(pixels=Box(0, 255, (10, 10, 3), np.uint8)))
+    encoder = make_encoder(
+        Args(from_pixels=True).get_env_config(), Dict(pixels=Box(0, 255, (10, 10, 3), np.uint8))
+    )
     assert encoder.agent_space["image.pixels"].shape == (10, 10, 12)
 
 
 @pytest.mark.parametrize("stack_state", [False, True])
 def test_frames_are_copied_and_stacked_oldest_first(stack_state):
     space = Dict(camera=Box(0, 255, (20, 20), np.uint8), joints=Box(0, 9, (1,), np.float64))
-    encoder = Args(frame_stack=3, stack_state=stack_state).make_encoder(space)
+    encoder = make_encoder(Args(frame_stack=3, stack_state=stack_state).get_env_config(), space)
     obs, history = space.sample(), [None]
     for value in (1, 2, 3, 4):
         obs["camera"][:] = obs["joints"][:] = value
@@ -104,7 +109,7 @@ def test_frames_are_copied_and_stacked_oldest_first(stack_state):
 )
 def test_encoder_refuses_an_observation_that_contradicts_its_space(space, obs, message):
     with pytest.raises(UsageError, match=message):
-        Args().make_encoder(space).encode_observation(obs)
+        make_encoder(Args().get_env_config(), space).encode_observation(obs)
 
 
 def test_decoder_reads_choices_before_controls():
@@ -193,13 +198,15 @@ def test_rollout_bootstraps_from_the_final_observation_and_clears_the_memory():
     args = parse_flags(ppo_multimodal, f"{get_toy_flags('Counter')} {flags} --device cpu")
 
     def sample_action(memory, mask, obs):
-        return np.zeros((1, 1), int), np.zeros(1), 10 * obs[:, 0], memory + 1
+        return torch.zeros(1, 1).long(), torch.zeros(1), 10 * obs[:, 0], memory + 1
 
     with make_envs(args, 1) as envs:
-        run = SimpleNamespace(envs=envs, record_steps=lambda *_: None)
-        batch, _, _ = ppo_multimodal.collect_rollout(
-            sample_action, lambda reward, _: reward, envs.reset()[0], np.zeros((1, 1)), run, args
-        )
+        agent = SimpleNamespace(sample_action=sample_action)
+        reward_scaler = SimpleNamespace(normalize_reward=lambda reward, _: reward)
+        run = SimpleNamespace(record_steps=lambda *_: None)
+        obs, info = envs.reset()
+        inputs = np.zeros((1, 1)), info["action_mask"], obs
+        batch, _ = ppo_multimodal.collect_rollout(agent, envs, reward_scaler, inputs, run, args)
     assert batch.obs[0].flatten().tolist() == batch.memory.flatten().tolist() == [0, 1, 2, 0]
     assert (batch.value + batch.advantage).flatten().tolist() == [6, 11, 16, 6]
 

@@ -16,8 +16,9 @@ def test_running_return_accumulates_over_time_and_resets_with_the_episode():
     scaler = script.RewardScaler(2, gamma=0.5)
     reward, ended = np.array([[1.0, 0]] * 4), np.zeros((4, 2), bool)
     ended[2] = True
-    scaled = scaler(reward, ended)
-    assert scaled == pytest.approx(reward / np.std([1, 1.5, 1.75, 1, 0, 0, 0, 0]))
+    returns = [1, 1.5, 1.75, 1, 0, 0, 0, 0]
+    scale = np.hypot(np.std(returns), np.mean(returns) / 10)
+    assert scaler.normalize_reward(reward, ended) == pytest.approx(reward / scale)
 
 
 def test_joint_training_then_held_out_levels_then_fine_tuning(levels, tmp_path, capsys):
@@ -33,7 +34,7 @@ def test_joint_training_then_held_out_levels_then_fine_tuning(levels, tmp_path, 
 
     run_script(script, f"--resume {joint} --total-timesteps 128")
     assert len(read_episodes(joint)) == 16
-    assert read_checkpoint(joint)["parts"]["reward_scaler"]["moments.count"] == 128
+    assert read_checkpoint(joint)["parts"]["reward_scaler"]["statistics"]["count"] == 128
 
     capsys.readouterr()
     flags = f"--test-levels {levels} --eval-episodes 2 --capture-video --run-dir {tmp_path}/e"

@@ -5,7 +5,8 @@ from support.helpers import parse_flags, read_checkpoint, read_evaluation, run_s
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ppo_retro as script
-from common.env_ids import PROCGEN_ID
+from common.env_config import PROCGEN_ID
+from common.envs.levels import get_test_args
 from common.errors import UsageError
 
 envpool = pytest.importorskip("envpool")
@@ -54,7 +55,7 @@ def test_test_levels_follow_training_levels_beyond_the_first_test_level():
     args = parse_flags(
         script, f"--env-id {GAME} --test-levels {GAME} {get_level_flags(999_990, 20)}"
     )
-    assert script.get_test_args(args).get_env_kwargs()["start_level"] == 1_000_010
+    assert get_test_args(args).get_env_config().env_kwargs["start_level"] == 1_000_010
 
 
 @pytest.mark.parametrize(

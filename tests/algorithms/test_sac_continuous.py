@@ -17,6 +17,7 @@ from support.helpers import (
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import sac_continuous as script
+from common.envs import make_envs
 from common.errors import UsageError
 from common.policy import load_policy
 from common.run import Run
@@ -80,7 +81,7 @@ def test_log_prob_and_its_gradient_are_finite_when_tanh_saturates():
 def test_samples_within_asymmetric_bounds_have_the_stated_density():
     args = parse_flags(script, "--device cpu")
     args.env_factory = Bandit
-    with script.make_envs(args, 1) as envs:
+    with make_envs(args, 1) as envs:
         agent = script.Agent(envs, args)
     set_constant_outputs(agent.actor, [0, 0, 0, -0.5])
     centre = envs.decoder.decode_actions(agent.act(torch.zeros(1, 1)).detach().numpy())
@@ -111,15 +112,13 @@ def test_td_target_adds_entropy_to_the_lower_critic(distributional, values, monk
     monkeypatch.setattr(
         agent, "rsample_action", lambda _: (torch.zeros(2, 1), torch.full((2,), -2))
     )
-    agent.max_return.fill_(2 * script.SCALED_MAX_RETURN)
     batch = script.Batch(
         None, None, torch.tensor([1.0, 2]), torch.ones(2, 3), torch.tensor([0, 1]) > 0
     )
     td_target = script.compute_td_target(agent, target, batch, args)
-    if distributional:  # the rewards are halved
-        assert (td_target @ agent.support).tolist() == pytest.approx([0.2, 1], abs=1e-5)
-    else:  # 1 + 0.5 * (-1 + 0.2 * 2), and no bootstrap
-        assert td_target.tolist() == pytest.approx([0.7, 2])
+    td_target = td_target @ agent.support if distributional else td_target
+    # 1 + 0.5 * (-1 + 0.2 * 2), and no bootstrap
+    assert td_target.tolist() == pytest.approx([0.7, 2], abs=1e-5)
 
 
 def test_critic_update_trains_both_critics_and_moves_the_target_by_tau():
@@ -127,7 +126,7 @@ def test_critic_update_trains_both_critics_and_moves_the_target_by_tau():
     before, target = copy.deepcopy(agent), copy.deepcopy(agent.critics)
     obs = torch.randn(4, 3)
     batch = script.Batch(obs, torch.zeros(4, 1), torch.ones(4), obs, torch.zeros(4) > 0)
-    script.update_critics(agent, target, torch.optim.Adam(agent.parameters()), args, *batch)
+    script.update_critics(agent, target, torch.optim.Adam(agent.parameters()), batch, args)
     assert have_equal_tensors(before.actor.state_dict(), agent.actor.state_dict())
     for old, new, slow in zip(before.critics, agent.critics, target, strict=True):
         change = new.head.bias - old.head.bias
@@ -139,7 +138,7 @@ def test_temperature_rises_only_while_the_entropy_is_below_its_target(log_std, s
     args, _, agent = build_agent(script)
     set_constant_outputs(agent.actor, [0, log_std])
     before = copy.deepcopy(agent)
-    script.update_actor(agent, torch.optim.Adam(agent.parameters()), args, torch.ones(256, 3))
+    script.update_actor(agent, torch.optim.Adam(agent.parameters()), torch.ones(256, 3), args)
     assert (agent.log_alpha - before.log_alpha).sign() == sign
     assert have_equal_tensors(before.critics.state_dict(), agent.critics.state_dict())
 
@@ -149,7 +148,7 @@ def test_actor_loss_uses_the_lower_critic():
     for critic, value in zip(agent.critics, (7, 2), strict=True):
         set_constant_outputs(critic, [value])
     losses = script.update_actor(
-        agent, torch.optim.Adam(agent.parameters()), args, torch.ones(8, 3)
+        agent, torch.optim.Adam(agent.parameters()), torch.ones(8, 3), args
     )
     assert losses["actor_loss"] == pytest.approx(-2 - 0.5 * losses["entropy"])
 
@@ -189,16 +188,21 @@ def test_target_temperature_and_reward_scale_are_restored(tmp_path, monkeypatch)
     flags = f"{SMALL_FLAGS} --total-timesteps 200 --eval-episodes 0"
     run_script(script, f"{flags} --run-dir {tmp_path}")
     saved, runs = read_checkpoint(tmp_path), []
-    assert saved["agent"]["max_return"] > 50 and saved["agent"]["log_alpha"] != math.log(0.01)
+    reward_scale = saved["parts"]["reward_scaler"]
+    assert reward_scale["statistics"]["min_return"] < -50
+    assert saved["agent"]["log_alpha"] != math.log(0.01)
     monkeypatch.setattr(Run, "should_continue", lambda run: runs.append(run))
     run_script(script, f"--resume {tmp_path} --total-timesteps 999")
-    assert have_equal_tensors(runs[0].parts["target"].state_dict(), saved["parts"]["target"])
+    assert have_equal_tensors(
+        runs[0].stateful_objects["target"].state_dict(), saved["parts"]["target"]
+    )
     run_script(script, f"--init-from {tmp_path} --run-dir {tmp_path}/new")
     with pytest.raises(UsageError, match="--alpha is 0.01 in that run"):
         parse_flags(script, f"--init-from {tmp_path} --alpha 5")
     critics = runs[1].agent.critics
-    assert have_equal_tensors(runs[1].parts["target"].state_dict(), critics.state_dict())
+    assert have_equal_tensors(runs[1].stateful_objects["target"].state_dict(), critics.state_dict())
     assert all(have_equal_tensors(run.agent.state_dict(), saved["agent"]) for run in runs)
+    assert all(run.stateful_objects["reward_scaler"].state_dict() == reward_scale for run in runs)
 
 
 def test_unreachable_target_entropy_is_refused():

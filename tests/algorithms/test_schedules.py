@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from support.helpers import read_checkpoint
 from support.toy_settings import parametrize_scripts, train_on_toy
 
 import a3c_shared
@@ -48,7 +47,7 @@ def record_calls(monkeypatch):
 
 
 def get_step_and_learning_rate(run, *_):
-    return run.step, run.parts["optimizer"].param_groups[0]["lr"].item()
+    return run.step, run.stateful_objects["optimizer"].param_groups[0]["lr"]
 
 
 @pytest.mark.parametrize("is_annealed", [True, False])
@@ -67,10 +66,10 @@ def test_learning_rate_decays_linearly_unless_disabled(script, is_annealed, trai
 
 
 @pytest.mark.parametrize(("flag", "fraction"), [("", 16 / TOTAL_STEPS), ("--no-anneal-lr", 1)])
-def test_a3c_workers_decay_the_shared_learning_rate(flag, fraction, train, tmp_path):
+def test_a3c_workers_decay_the_learning_rate(flag, fraction, train, record_calls):
+    learning_rates = record_calls(Run, "log_losses", lambda run, losses, rate: rate)
     train(a3c_shared, f"--learning-rate 1e-3 --no-subtract-background {flag}")  # 16-step rollouts
-    (group,) = read_checkpoint(tmp_path)["parts"]["optimizer"]["param_groups"]
-    assert group["lr"].item() == pytest.approx(1e-3 * fraction)
+    assert learning_rates[-1] == pytest.approx(1e-3 * fraction)
 
 
 @pytest.mark.parametrize(

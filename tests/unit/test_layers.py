@@ -2,7 +2,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 
+import ppo_control
 from common.envs.spaces import VectorEncoder
+from common.envs.vector import AgentVectorEnv
 from common.layers import PixelScaler, make_normalizer
 
 
@@ -19,8 +21,10 @@ def test_fitting_removes_the_background_and_ignores_padding(precision):
 
 
 def test_one_hot_codes_are_not_standardised():
-    encoder = VectorEncoder(Tuple([Box(0, 1000, (1,)), Discrete(3)]))
-    normalizer = make_normalizer(encoder.agent_space)
+    space = VectorEncoder(Tuple([Box(0, 1000, (1,)), Discrete(3)])).agent_space
+    envs = AgentVectorEnv(1, space, Discrete(2), 30, ppo_control.Args().get_env_config())
+    envs.closed = True
+    normalizer = make_normalizer(envs)
     batch = torch.tensor([[100.0, 1, 0, 0], [300.0, 0, 1, 0]])
     normalizer.update_statistics(batch)
     assert normalizer(batch).tolist() == [[-1, 1, 0, 0], [1, 0, 1, 0]]

@@ -5,42 +5,7 @@ import torch
 from torch import nn
 
 import a3c_shared
-from common.optim import (
-    FusedAdam,
-    Muon,
-    orthogonalize_matrix,
-    set_learning_rate,
-    share_optimizer_state,
-)
-
-
-def test_fused_adam_uses_a_changed_learning_rate():
-    weight = nn.Parameter(torch.zeros(1))
-    optimizer = FusedAdam([weight], 0.1)
-    for learning_rate in (0.1, 0.01):
-        set_learning_rate(optimizer, learning_rate)
-        weight.grad = torch.ones(1)
-        optimizer.step()
-    assert weight.item() == pytest.approx(-0.11)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        dict(maximize=True),
-        dict(weight_decay=0.5),
-        dict(weight_decay=0.5, decoupled_weight_decay=True),
-    ],
-)
-def test_fused_adam_matches_torch_with_options_and_an_unused_group(options):
-    actual, expected = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
-    optimizers = FusedAdam([actual], 0.1, **options), torch.optim.Adam([expected], 0.1, **options)
-    optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.5})
-    for gradient in torch.randn(3, 2):
-        actual.grad, expected.grad = gradient.clone(), gradient.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(actual, expected)
+from common.optim import Muon, orthogonalize_matrix, share_optimizer_state
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
@@ -58,7 +23,7 @@ def test_muon_matches_torch_muon_on_a_matrix_and_adam_on_the_bias(weight_decay):
     actual, expected = nn.Linear(16, 4), nn.Linear(16, 4)
     expected.load_state_dict(actual.state_dict())
     optimizers = [
-        Muon(actual, actual.parameters(), 0.01, 1e-8, "float32", weight_decay),
+        Muon(actual.parameters(), actual.parameters(), 0.01, weight_decay=weight_decay),
         torch.optim.Muon([expected.weight], 0.01 * 4, weight_decay=weight_decay / 4, momentum=0.9),
         torch.optim.Adam([expected.bias], 0.01),
     ]
@@ -84,7 +49,8 @@ def test_muon_matches_torch_muon_on_a_matrix_and_adam_on_the_bias(weight_decay):
 def test_shared_optimizers_match_torch_and_share_all_state(settings, make_reference):
     actual, expected = nn.Parameter(torch.zeros(5)), nn.Parameter(torch.zeros(5))
     args = a3c_shared.Args(learning_rate=0.1, **settings)
-    shared = a3c_shared.make_shared_optimizer(nn.ParameterList([actual]), args)
+    shared = a3c_shared.make_optimizer(nn.ParameterList([actual]), args)
+    share_optimizer_state(shared)
     optimizers = shared, make_reference([expected])
     for size in [10, 0.01, 1] + [0.01] * 50:
         actual.grad = size * torch.linspace(-1, 2, 5)
@@ -98,11 +64,11 @@ def test_shared_optimizers_match_torch_and_share_all_state(settings, make_refere
 def test_shared_muon_matches_muon_after_pickling():
     actual, expected = nn.Linear(16, 4), nn.Linear(16, 4)
     expected.load_state_dict(actual.state_dict())
-    shared = Muon(actual, actual.parameters(), 0.01)
+    shared = Muon(actual.parameters(), actual.parameters(), 0.01)
     share_optimizer_state(shared)
     assert all(value.is_shared() for value in shared.state[actual.weight].values())
     actual, shared = pickle.loads(pickle.dumps((actual, shared)))
-    private = Muon(expected, expected.parameters(), 0.01, 1e-8, "float32")
+    private = Muon(expected.parameters(), expected.parameters(), 0.01)
     for _ in range(3):
         for a, b in zip(actual.parameters(), expected.parameters(), strict=True):
             a.grad = torch.randn_like(a)

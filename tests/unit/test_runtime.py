@@ -6,7 +6,7 @@ import ddpg_continuous
 import ppo_atari
 from common.args import resolve_args
 from common.errors import UsageError
-from common.runtime import require_memory
+from common.runtime import require_memory, select_thread_count
 
 
 @pytest.mark.parametrize(("is_supported", "expected"), [(True, "bfloat16"), (False, "float32")])
@@ -16,22 +16,22 @@ def test_auto_precision_is_bfloat16_only_with_hardware_support(is_supported, exp
     assert resolve_args(args).precision == expected
 
 
-def test_auto_device_is_the_cpu_for_the_smallest_networks(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+def test_default_device_is_the_cpu_for_the_smallest_networks(monkeypatch):
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))  # any device works
     assert resolve_args(actor_critic_cartpole.Args()).device == "cpu"
-    assert resolve_args(actor_critic_cartpole.Args(hidden_size=1024)).device == "cuda"
+    assert resolve_args(actor_critic_cartpole.Args(device="auto")).device == "cuda"
     assert resolve_args(ppo_atari.Args(precision="float32")).device == "cuda"
 
 
 def test_ddpg_uses_several_threads_only_for_large_products(monkeypatch):
-    monkeypatch.setattr(ddpg_continuous, "count_available_cores", lambda: 16)
+    monkeypatch.setattr("common.runtime.count_available_cores", lambda: 16)
     assert resolve_args(ddpg_continuous.Args()).num_threads == 1
     assert resolve_args(ddpg_continuous.Args(hidden_sizes=(256, 256))).num_threads == 4
 
 
 def test_emulators_get_all_cores_beside_a_gpu(monkeypatch):
-    monkeypatch.setattr("common.args.count_available_cores", lambda: 32)
-    counts = [ppo_atari.Args(device=device).get_default_threads() for device in ("cpu", "cuda:1")]
+    monkeypatch.setattr("common.runtime.count_available_cores", lambda: 32)
+    counts = [select_thread_count(ppo_atari.Args(device=device)) for device in ("cpu", "cuda:1")]
     assert counts == [8, 32]
 
 
