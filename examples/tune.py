@@ -8,7 +8,7 @@ by the selection, so its parameters are finally trained on new seeds, beside the
 """
 
 import json
-import sys
+import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +18,9 @@ from typing import Any
 import tyro
 from filelock import FileLock, Timeout
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-
-from common.errors import UsageError, exit_on_error, import_extra, require  # noqa: E402
-from common.run import prepare_args  # noqa: E402
-from ppo_control import Args, train  # noqa: E402
+from common import UsageError, prepare_run, require
+from common.errors import exit_on_error, import_extra
+from ppo_control import Args, train
 
 EVALUATIONS_PER_TRIAL = 5
 FIRST_CHECK_SEED = 1_000_000  # a trial's seed is its number, so these seeds are new
@@ -31,6 +29,8 @@ FIRST_CHECK_SEED = 1_000_000  # a trial's seed is its number, so these seeds are
 @dataclass
 class Options:
     env_id: str = "CartPole-v1"  # a Gymnasium id, module:Name or file.py:Name
+    env_kwargs: str = "{}"  # a JSON object for the env's constructor
+    env_wrappers: tuple[str, ...] = ()  # each as module:Name or file.py:Name; applied in order
     total_timesteps: int = 20_000  # per trial
     trials: int = 20  # in total, including those of earlier invocations
     check_seeds: int = 5  # new seeds for the final check
@@ -49,7 +49,18 @@ def suggest_parameters(trial: Any) -> dict[str, Any]:
 
 
 def create_args(options: Options, **settings: Any) -> Args:
-    return Args(env_id=options.env_id, total_timesteps=options.total_timesteps, **settings)
+    names = "env_id", "env_kwargs", "env_wrappers", "total_timesteps"
+    return Args(**{name: getattr(options, name) for name in names}, **settings)
+
+
+def format_task(options: Options) -> str:
+    """The flags that all trials of a study must share."""
+    task = f"--env-id {options.env_id} --total-timesteps {options.total_timesteps}"
+    if kwargs := json.loads(options.env_kwargs):
+        task += f" --env-kwargs {shlex.quote(json.dumps(kwargs, sort_keys=True))}"
+    if options.env_wrappers:
+        task += f" --env-wrappers {shlex.join(options.env_wrappers)}"
+    return task
 
 
 def run_trial(trial: Any, options: Options) -> float:
@@ -84,7 +95,7 @@ def run_study(options: Options) -> Any:
         pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2),
         load_if_exists=True,
     )
-    task = f"--env-id {options.env_id} --total-timesteps {options.total_timesteps}"
+    task = format_task(options)
     saved_task = study.user_attrs.get("task", task)
     require(task == saved_task, f"the study in {options.out} has {saved_task}; use another --out")
     study.set_user_attr("task", task)
@@ -119,7 +130,8 @@ def check_parameters(study: Any, parameters: dict[str, Any], options: Options) -
 
 def main(options: Options) -> dict[str, Any]:
     require(min(options.trials, options.check_seeds) > 0, "--trials and --check-seeds must be > 0")
-    prepare_args(create_args(options), None)  # an invalid --env-id fails here, not in every trial
+    with prepare_run(create_args(options)):
+        pass  # an invalid environment fails here, not in every trial
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         lock = FileLock(options.out / ".lock", timeout=0).acquire()
