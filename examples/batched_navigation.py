@@ -1,7 +1,7 @@
 """A batched simulator in NumPy: each environment steers a point mass to the origin.
 
     python ppo_control.py --env-id examples/batched_navigation.py:BatchedNavigation \\
-        --num-envs 1024 --num-steps 16 --update-epochs 4 --total-timesteps 500000
+        --num-envs 1024 --num-steps 16 --update-epochs 4 --total-timesteps 300000
 
 `Navigation` is the same task as a single environment, for comparison.
 """
