@@ -81,6 +81,7 @@ from common import (
     require,
     require_even_minibatches,
     run_command,
+    select_backend,
 )
 
 CONVOLUTIONS = [(16, 4, 2), (32, 4, 2), (32, 3, 2)]  # filters, kernel and stride
@@ -147,6 +148,8 @@ class Args(PixelArgs):
         require(kind != "none" or self.extrinsic_coef, "there is no reward; raise --extrinsic-coef")
         has_spawn = "spawn" in super().get_env_config().env_kwargs
         require(not (is_maze and has_spawn), "in MyWayHome, choose the spawn with --spawn")
+        can_have_tv = select_backend(self.get_env_config()) in ("doom", "registry")
+        self.reject_inactive_flags(can_have_tv, "Doom or examples/grid_rooms.py", "noisy_tv")
         self.reject_inactive_flags(is_maze, "--env-id VizdoomMyWayHome-v1", "spawn")
         self.reject_inactive_flags(
             kind != "none", "a --curiosity", "intrinsic_coef", "model_learning_rate"

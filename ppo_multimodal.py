@@ -275,7 +275,7 @@ class PolicyHead(nn.Module):
         super().__init__()
         sizes = get_choice_sizes(actions)
         boxes = [part for part, _ in iterate_leaves(actions) if isinstance(part, Box)]
-        is_bounded = torch.tensor([bool(x) for box in boxes for x in box.bounded_above]).bool()
+        is_bounded = torch.tensor([bool(x) for box in boxes for x in box.bounded_above.flat]).bool()
         is_padding = torch.arange(max(sizes, default=1)) >= torch.tensor(sizes)[:, None]
         option_index = (~is_padding).flatten().cumsum(0).view_as(is_padding) - 1
         self.register_buffer("is_padding", is_padding)

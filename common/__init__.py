@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 NAMES_BY_MODULE = {
     "args": "parse_args require_even_minibatches",
-    "envs": "has_images make_envs",
+    "envs": "has_images make_envs select_backend",
     "envs.doom_map": "make_visit_map",
     "envs.levels": "LevelLogger evaluate_levels is_procgen validate_test_levels",
     "envs.masks": "get_choice_sizes",
@@ -30,7 +30,7 @@ __all__ = " ".join(NAMES_BY_MODULE.values()).split()
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from .args import parse_args, require_even_minibatches
-    from .envs import has_images, make_envs
+    from .envs import has_images, make_envs, select_backend
     from .envs.doom_map import make_visit_map
     from .envs.levels import LevelLogger, evaluate_levels, is_procgen, validate_test_levels
     from .envs.masks import get_choice_sizes
