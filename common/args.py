@@ -26,14 +26,8 @@ from .trust import require_trusted_settings
 
 TRACKING_FLAGS = ("track", "wandb_project_name", "wandb_entity")
 RESERVED_INFO_KEYS = {"step", "seconds", "return", "length", "returns", "lengths", "mean", "std"}
-RESERVED_INFO_KEYS |= {
-    "clipped_returns",
-    "checkpoint",
-    "env_id",
-    "levels",
-    "success_rate",
-    "greedy",
-}
+RESERVED_INFO_KEYS |= {"clipped_returns", "checkpoint", "env_id", "greedy"}
+RESERVED_INFO_KEYS |= {"levels", "success_rate"}
 
 
 def parse_args[Args: RunArgs](

@@ -1,6 +1,5 @@
 """The checkpoint file format."""
 
-import errno
 import io
 import json
 import os
@@ -33,20 +32,22 @@ def open_atomic_writer(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         with suppress(OSError):
             temporary_path.unlink()
-        cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror
-        raise UsageError(f"cannot write {path}: {cause}; correct that, and run again") from None
+        raise UsageError(f"cannot write {path}: {error.strerror}; correct that first") from None
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with open_atomic_writer(path) as file:
+        file.write(content)
 
 
 def save_json(content: dict[str, Any], path: Path) -> None:
-    with open_atomic_writer(path) as file:
-        file.write(json.dumps(content, indent=2).encode())
+    write_atomically(path, json.dumps(content, indent=2).encode())
 
 
 def save_checkpoint(content: dict[str, Any], path: Path) -> None:
     buffer = io.BytesIO()  # torch.save would hide the cause of a failed write
     torch.save({"format": FORMAT, "signature": sign_settings(content["args"]), **content}, buffer)
-    with open_atomic_writer(path) as file:
-        file.write(buffer.getbuffer())
+    write_atomically(path, buffer.getbuffer())
 
 
 def get_checkpoint_path(run: str | Path) -> Path:

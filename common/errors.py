@@ -81,6 +81,7 @@ def limit_shutdown_time(exit_status: int) -> None:
         os._exit(exit_status)
 
     is_exiting = threading.Event()
+    # Python has no public hook that runs before the threads are joined.
     threading._register_atexit(is_exiting.set)  # type: ignore[attr-defined]
     threading.Thread(target=exit_after_timeout, daemon=True).start()
 
@@ -99,4 +100,4 @@ def exit_on_error() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        sys.exit(f"error: the disk is full ({error}); free some space, then use --resume")
+        sys.exit(f"error: cannot write: {error.strerror}; correct that, then use --resume")

@@ -188,7 +188,9 @@ def get_flag_names(cls: Any, scope: Scope | None = None) -> list[str]:
         name
         for base in (*cls.__mro__, OptionalFlags)
         for name, hint in inspect.get_annotations(base).items()
-        if any(isinstance(x, Scope) and scope & x for x in getattr(hint, "__metadata__", ()))
+        for marker in getattr(hint, "__metadata__", ())
+        # By name, since a tool may load a script that uses a renamed copy of this package.
+        if type(marker).__name__ == "Scope" and scope.value & marker.value
     }
     return [name for name in names if name in scoped_names]
 

@@ -20,16 +20,9 @@ from .processes import (
     report_errors,
 )
 from .run import Run
-from .runtime import (
-    configure_runtime,
-    count_available_cores,
-    derive_seed,
-    require_memory,
-    tune_allocator,
-)
-from .startup import estimate_step_bytes
+from .runtime import configure_runtime, derive_seed, tune_allocator
+from .startup import select_worker_count
 
-PROCESS_BYTES = 2**28  # with torch loaded
 REPORT_INTERVAL_SECONDS = 0.5
 
 
@@ -83,11 +76,7 @@ class LearnerPool(ExitStack):
         self, run: Run, worker_count: int | None, function: Callable[..., None], *shared: Any
     ) -> None:
         super().__init__()
-        worker_count, args = worker_count or min(count_available_cores(), 8), copy.copy(run.args)
-        rollout_bytes = (
-            getattr(args, "num_steps", 1) * args.num_envs * estimate_step_bytes(args, run.envs)
-        )
-        require_memory(worker_count, PROCESS_BYTES + rollout_bytes, "--num-workers")
+        worker_count, args = select_worker_count(worker_count), copy.copy(run.args)
         # A fork would deadlock the emulator's threads, and Windows has none.
         context = torch.multiprocessing.get_context("spawn")
         self.run, args.env_factory = run, None

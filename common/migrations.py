@@ -90,6 +90,8 @@ def migrate_curious_gan(checkpoint: Checkpoint) -> None:
         # Zero weights on the noise input give the deterministic generator that was saved.
         model, action_count = checkpoint["parts"]["model"], len(checkpoint["agent"]["actor.bias"])
         model["noise_weights"] = torch.zeros(action_count, len(model["generator.0.bias"]))
+        indices = checkpoint["parts"]["model_optimizer"]["param_groups"][0]["params"]
+        indices.append(len(indices))
 
 
 MIGRATIONS: dict[str, Callable[[Checkpoint], None]] = {

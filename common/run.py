@@ -81,6 +81,9 @@ class Run:
         require(has_evaluations or not on_evaluation, "on_evaluation needs eval_every and episodes")
         self.args, self.envs, self.agent = args, envs, agent
         self.stateful_objects = {k: v for k, v in stateful_objects.items() if v is not None}
+        self.inherited_objects = {
+            k: v for k, v in stateful_objects.items() if getattr(v, "loads_with_init_from", False)
+        }
         # Copied now, so that a schedule in the loop does not change what a resumed run starts from.
         self.settings = get_settings(args)
         self.initial_groups = {
@@ -102,7 +105,8 @@ class Run:
 
     def __enter__(self) -> Self:
         args = self.args
-        if args.eval_every and args.eval_episodes:
+        # The parent of asynchronous learners closes its envs before it evaluates.
+        if args.eval_every and args.eval_episodes and getattr(args, "synchronous", True):
             check_extra_instance(args)
         if args.init_from:
             self.load_initial_state(args.init_from)
@@ -122,6 +126,8 @@ class Run:
                 stack.enter_context(FileLock(self.directory / ".lock", timeout=0))
             except Timeout:
                 raise UsageError(f"another process is training in {self.directory}") from None
+            except OSError as error:
+                raise UsageError(f"cannot write in {self.directory}: {error.strerror}") from None
             if args.resume:
                 self.restore_checkpoint(args.resume)
             self.step = self.previous_step = self.progress.step
@@ -130,7 +136,9 @@ class Run:
             self.logged_step = -LOG_INTERVAL_STEPS
             self.seed = derive_seed(args.seed, self.step, 1)  # for envs.reset
             if (path := self.directory / "episodes.csv").exists():
-                read_episodes(path, args.info_keys)  # a damaged one fails before any write
+                # If the logger cannot read or rewrite it, this fails before any file has changed.
+                read_episodes(path, args.info_keys)
+                checkpoint.write_atomically(path, path.read_bytes())
             self.save_checkpoint()
             if args.keep_checkpoints and self.step == 0:
                 self.save_snapshot()
@@ -173,11 +181,11 @@ class Run:
         checkpoint.load_weights(self.agent, saved["agent"])
         env_ids = {saved["args"]["env_id"], self.args.env_id}  # console ids may select levels
         self.is_new_env = len(env_ids) > 1 and not all(map(RETRO_ID.fullmatch, env_ids))
-        for name in (
-            () if self.is_new_env else self.stateful_objects.keys() & saved.get("parts", {})
-        ):
-            if getattr(self.stateful_objects[name], "loads_with_init_from", False):
-                self.stateful_objects[name].load_state_dict(saved["parts"][name])
+        if not self.is_new_env:
+            had_masks = saved.get("interface", {}).get("has_masks", False)
+            self.interface["has_masks"] = had_masks and self.args.action_masks
+            for name in self.inherited_objects.keys() & saved.get("parts", {}):
+                self.inherited_objects[name].load_state_dict(saved["parts"][name])
 
     def restore_checkpoint(self, run: str) -> None:
         saved, args = checkpoint.load_checkpoint(run, type(self.args)), self.args
@@ -327,14 +335,15 @@ class Run:
             self.save_snapshot()
 
     def get_snapshot(self) -> dict[str, Any]:
-        """The part of a checkpoint that evaluation needs."""
+        """The part of a checkpoint that --evaluate and --init-from need."""
         self.require_finite_weights()
         self.interface["has_masks"] |= self.envs.unwrapped.action_mask.size > 0
         snapshot = dict(algorithm=self.args.algorithm, args=self.settings, step=self.step)
+        snapshot["parts"] = {name: x.state_dict() for name, x in self.inherited_objects.items()}
         return snapshot | {"agent": self.agent.state_dict(), "interface": self.interface}
 
-    def save_snapshot(self) -> None:
-        path = self.directory / f"checkpoint_{self.step:09d}.pt"
+    def save_snapshot(self, name: str | None = None) -> None:
+        path = self.directory / (name or f"checkpoint_{self.step:09d}.pt")
         checkpoint.save_checkpoint(self.get_snapshot(), path)
 
     def save_checkpoint(self) -> None:

@@ -14,9 +14,7 @@ from .errors import Interrupted
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 GRACE_SECONDS = 10.0
 
-if hasattr(
-    os, "register_at_fork"
-):  # or a signal to a forked child would wake the parent's watchdog
+if hasattr(os, "register_at_fork"):  # a child's signal must not wake the parent's watchdog
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 

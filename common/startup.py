@@ -14,7 +14,9 @@ from .envs import EnvFactory, make_envs, select_backend
 from .envs.spaces import iterate_leaves
 from .errors import import_extra
 from .flags import RunArgs
-from .runtime import configure_runtime, enable_compilation, require_memory
+from .runtime import configure_runtime, count_available_cores, enable_compilation, require_memory
+
+PROCESS_BYTES = 2**28  # with torch loaded
 
 
 @contextmanager
@@ -44,12 +46,23 @@ def prepare_run[Args: RunArgs](
         if args.evaluate:
             envs.close()
         else:
-            step_bytes = estimate_step_bytes(args, envs)
-            require_memory(getattr(args, "num_steps", 0), args.num_envs * step_bytes, "--num-steps")
-            require_memory(getattr(args, "batch_size", 0), step_bytes, "--batch-size")
+            require_training_memory(args, envs)
         if hasattr(args, "frame_skip"):  # saved, so that another --env-id keeps it
             args.frame_skip = envs.metadata["frame_skip"]
         yield args, envs
+
+
+def select_worker_count(requested_count: int | None) -> int:
+    return requested_count or min(count_available_cores(), 8)
+
+
+def require_training_memory(args: Any, envs: Any) -> None:
+    step_bytes, step_count = estimate_step_bytes(args, envs), getattr(args, "num_steps", 0)
+    require_memory(step_count, args.num_envs * step_bytes, "--num-steps")
+    require_memory(getattr(args, "batch_size", 0), step_bytes, "--batch-size")
+    if not getattr(args, "synchronous", True):
+        worker_bytes = PROCESS_BYTES + step_count * args.num_envs * step_bytes
+        require_memory(select_worker_count(args.num_workers), worker_bytes, "--num-workers")
 
 
 def estimate_step_bytes(args: Any, envs: Any) -> int:

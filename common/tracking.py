@@ -12,7 +12,7 @@ import wandb
 from tqdm import tqdm
 
 from .args import get_settings
-from .checkpoint import open_atomic_writer
+from .checkpoint import write_atomically
 from .errors import UsageError
 from .flags import RunArgs
 
@@ -23,8 +23,7 @@ def load_or_create_run_id(path: Path, is_resumed: bool) -> str:
         if is_resumed and re.fullmatch(r"[0-9a-f]{16}", run_id := path.read_text().strip()):
             return run_id
     run_id = secrets.token_hex(8)
-    with open_atomic_writer(path) as file:
-        file.write(f"{run_id}\n".encode())
+    write_atomically(path, f"{run_id}\n".encode())
     return run_id
 
 

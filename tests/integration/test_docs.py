@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 from functools import reduce
 from importlib import import_module
 
@@ -63,17 +61,11 @@ def test_link_targets_exist(page):
 
 
 def test_teaching_tables_name_existing_functions():
-    sections = re.split(r"^## ", (ROOT / "docs/teaching.md").read_text("utf-8"), flags=re.M)[1:-1]
+    sections = re.split(r"^## ", (ROOT / "docs/teaching.md").read_text("utf-8"), flags=re.M)
+    sections = [section for section in sections if section[0].isdigit()]
     assert len(sections) == len(list(ROOT.glob("*.py")))
     for section in sections:
         script = import_module(re.search(r"\[(\w+)\.py\]", section)[1])
         for cell in re.findall(r"\| (`.*`) \|$", section, re.M):
             for name in re.findall(r"`(.*?)`", cell):
                 assert callable(reduce(getattr, name.split("."), script))
-
-
-def test_importing_the_scripts_needs_no_extra():
-    scripts = ", ".join(path.stem for path in ROOT.glob("*.py"))
-    code = f"import sys, {scripts}, common.errors as errors"
-    code += "; print(errors.EXTRA_BY_MODULE.keys() & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"

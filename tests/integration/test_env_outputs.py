@@ -1,11 +1,28 @@
 """Unusual environments train to the right result, or are refused with the cause."""
 
 import traceback
+from functools import partial
 
+import gymnasium as gym
 import pytest
-from support.faulty_envs import LimitedInstances, get_env_settings, train_tiny
+import torch
+from support.faulty_envs import (
+    ConstantFeature,
+    LimitedInstances,
+    MatchCue,
+    get_env_settings,
+    get_space_kwargs,
+    get_tiny_settings,
+    get_vector_settings,
+    train_tiny,
+)
 from support.helpers import have_equal_tensors, read_checkpoint, read_episodes
-from support.toy_settings import ALL_SCRIPTS, parametrize_scripts
+from support.toy_settings import (
+    ALL_SCRIPTS,
+    SINGLE_PROCESS_SCRIPTS,
+    STATE_SCRIPTS,
+    parametrize_scripts,
+)
 
 import a3c_shared
 import actor_critic_cartpole
@@ -20,8 +37,6 @@ from common.errors import UsageError
 
 VECTOR_SCRIPTS = [actor_critic_cartpole, ppo_control, ddpg_continuous, sac_continuous]
 PIXEL_SCRIPTS = [script for script in ALL_SCRIPTS if script not in VECTOR_SCRIPTS]
-# Each A3C run takes seconds to start its worker.
-SINGLE_PROCESS_SCRIPTS = [script for script in ALL_SCRIPTS if script is not a3c_shared]
 LEARNING_SETTINGS = {
     actor_critic_cartpole: dict(num_envs=16, num_steps=2, gamma=0.3, total_timesteps=6000),
     ppo_control: dict(
@@ -58,6 +73,48 @@ def test_reused_observation_array_does_not_change_the_run(script, tmp_path):
 @pytest.mark.parametrize("units", [dict(scale=1e-7), dict(offset=1.7e9), dict(scale=1e12)], ids=str)
 def test_observations_may_have_any_units(script, units, tmp_path):
     assert train_to_convergence(script, tmp_path, "ScaledObservation", units) > 8.5
+
+
+@parametrize_scripts(STATE_SCRIPTS)
+@pytest.mark.parametrize("mass", [1.0, 0.1, 0.0])
+def test_feature_that_never_varied_does_not_change_the_outputs(script, mass, tmp_path):
+    is_continuous = get_space_kwargs(script)["continuous"]
+    factory = partial(ConstantFeature, mass, continuous=is_continuous)
+    args = script.Args(**get_vector_settings(script, run_dir=tmp_path))
+    agent, outputs = script.train(args, factory).agent, []
+    for layer in agent.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: outputs[-1].append(output.clone()))
+    for value in (mass, mass + 0.001):
+        outputs.append([])
+        torch.manual_seed(0)
+        agent.act(torch.tensor([[1, 0, 0, value]]).double())
+    assert outputs[0]
+    torch.testing.assert_close(*outputs, rtol=0, atol=0.01)
+
+
+@parametrize_scripts()
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "wrapped"])
+def test_instance_that_is_already_open_is_refused(script, is_wrapped, tmp_path):
+    env = MatchCue(**get_space_kwargs(script))
+    args = script.Args(**get_tiny_settings(script, run_dir=tmp_path))
+    with pytest.raises(UsageError, match="already open"):
+        script.train(args, lambda: gym.wrappers.TimeLimit(env, 10) if is_wrapped else env)
+    assert not any(tmp_path.iterdir())
+
+
+@parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
+def test_one_instance_serves_training_and_then_evaluation(script, tmp_path):
+    env = MatchCue(**get_space_kwargs(script))
+    settings = get_tiny_settings(script, run_dir=tmp_path, num_envs=1, total_timesteps=64)
+    with pytest.raises(UsageError, match="--eval-every .*already open"):
+        script.train(script.Args(**settings, eval_every=32), lambda: env)
+    assert script.train(script.Args(**settings), lambda: env).evaluation["lengths"] == [10, 10]
+    args = script.Args(evaluate=tmp_path, eval_episodes=3, num_threads=1)
+    assert script.train(args, lambda: env).evaluation["lengths"] == [10, 10, 10]
+    args.num_envs = 2
+    with pytest.raises(UsageError, match="already open"):
+        script.train(args, lambda: env)
 
 
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)

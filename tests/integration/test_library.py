@@ -26,7 +26,7 @@ from support.faulty_envs import (
     train_tiny,
 )
 from support.helpers import ROOT, have_equal_tensors, read_checkpoint, read_evaluation
-from support.toy_settings import ALL_SCRIPTS, parametrize_scripts
+from support.toy_settings import ALL_SCRIPTS, SINGLE_PROCESS_SCRIPTS, parametrize_scripts
 from torch.distributions import Distribution
 
 import a3c_shared
@@ -39,8 +39,6 @@ from common.errors import UsageError
 from common.evaluation import load_agent
 from common.flags import PixelArgs
 
-# Each A3C run takes seconds to start its worker.
-SINGLE_PROCESS_SCRIPTS = [script for script in ALL_SCRIPTS if script is not a3c_shared]
 PRESETS = [(script, preset) for script in ALL_SCRIPTS for preset in script.Args.presets]
 
 
@@ -144,7 +142,8 @@ def test_factory_run_needs_the_factory_again(script, tmp_path):
     script.train(make_args(script, tmp_path, eval_episodes=0), make_factory(script))
     for mode in ("resume", "evaluate", "init_from"):
         with pytest.raises(UsageError, match="env_factory="):
-            parse_args(script.Args, argv=[f"--{mode}", str(tmp_path)])
+            argv = [f"--{mode}", str(tmp_path), "--eval-episodes", "1"]
+            script.train(parse_args(script.Args, argv=argv))
     args = script.Args(resume=tmp_path, total_timesteps=256, **get_local_settings(script))
     result = script.train(args, env_factory=make_factory(script))
     assert result.evaluation is None and read_checkpoint(tmp_path)["step"] >= 256
@@ -312,10 +311,12 @@ def test_common_names_no_script_and_no_flag_of_a_single_script():
     fields = [field.name for script in ALL_SCRIPTS for field in dataclasses.fields(script.Args)]
     own_fields = {name for name in fields if fields.count(name) == 1}
     own_fields -= {field.name for field in dataclasses.fields(PixelArgs)}
+    own_fields -= {"num_workers"}  # prepare_run checks the memory for those processes
     flags = "|".join(name.replace("_", "-") for name in own_fields)
     pattern = re.compile(rf"--(no-)?({flags})(?![\w-])|\bargs\.({'|'.join(own_fields)})\b")
     script_names = {script.__name__ for script in ALL_SCRIPTS}
     for path in (ROOT / "common").rglob("*.py"):
         source = path.read_text()
         assert not (match := pattern.search(source)), f"{path.name} names {match[0]}"
-        assert not [name for name in script_names if name in source], path.name
+        if path.name not in ("migrations.py", "env_config.py"):  # their tables are by algorithm
+            assert not [name for name in script_names if name in source], path.name

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -19,12 +20,14 @@ from support.helpers import (
     parse_flags,
     read_checkpoint,
     read_episodes,
+    read_settings,
     wait_until,
 )
 from support.toy_envs import Cue
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import actor_critic_cartpole
+import dqn_rainbow
 import ppo_atari
 import ppo_control
 import ppo_multimodal
@@ -32,6 +35,7 @@ from common.envs import make_envs
 from common.envs.masks import flatten_mask
 from common.envs.spaces import FrameEncoder
 from common.errors import UsageError
+from common.policy import load_policy
 from common.processes import WorkerError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*latest versioned")
@@ -161,6 +165,33 @@ def test_unregistered_class_and_factory_train_and_evaluate(source):
     assert result.evaluation["mean"] == 7
     assert train(f"--evaluate {result.run_directory}").evaluation["mean"] == 7
     assert train(f"--env-id {source}:make_env").evaluation["mean"] == 3
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--env-id user_env.py:Taxi",
+        "--env-id user_env:Taxi --env-workers 1",
+        "--env-id user_env:make_env",
+        "--env-id CartPole-v1 --env-wrappers user_env.py:double",
+    ],
+)
+def test_env_digest_changes_with_the_source_file(flags, tmp_path):
+    def train_and_read_digest(flags):
+        return read_settings(train(flags).run_directory)["env_digest"]
+
+    first = train_and_read_digest(f"{flags} --run-dir first")
+    assert first and train_and_read_digest(f"{flags} --seed 2 --run-dir second") == first
+    (tmp_path / "user_env.py").write_text(USER_SOURCE.replace("reward=1.0", "reward=2.0"))
+    edited = train_and_read_digest(f"{flags} --run-dir edited")
+    mixed = train_and_read_digest("--resume first --total-timesteps 128")  # it has trained on both
+    assert len({first, edited, mixed}) == 3
+    assert train_and_read_digest("--resume first --total-timesteps 160") == mixed
+
+
+def test_env_digest_covers_a_factorys_class_but_not_gymnasiums():
+    assert read_settings(train("--run-dir own", Cue).run_directory)["env_digest"]
+    assert read_settings(train("--env-id CartPole-v1").run_directory)["env_digest"] is None
 
 
 def test_class_that_its_package_registers_keeps_its_time_limit():
@@ -334,7 +365,13 @@ def test_invalid_masks_are_refused():
 
 @pytest.mark.parametrize(
     ("mask", "message"),
-    [(None, "stopped returning"), ([0, -np.inf, -np.inf, 0, 0], "must be booleans")],
+    [
+        (None, "stopped returning"),
+        ([0, -np.inf, -np.inf, 0, 0], "must be booleans"),
+        ([0, -(10**9), -(10**9), 0, 0], "must be booleans"),
+        (np.int8([0, -1, -1, 0, 0]), "must be booleans"),
+        ((torch.tensor([0, -100, -100, 0, 0]),), "must be booleans"),
+    ],
 )
 def test_mask_that_would_be_misread_is_refused(mask, message):
     class ReplaceMask(gym.Wrapper):
@@ -343,6 +380,39 @@ def test_mask_that_would_be_misread_is_refused(mask, message):
 
     with pytest.raises(UsageError, match=message):
         train("", lambda: ReplaceMask(MaskedEnv()))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (ppo_control, ""),
+        (ppo_control, "--env-workers 2"),
+        (ppo_atari, ""),
+        (ppo_multimodal, ""),
+        (dqn_rainbow, "--learning-starts 32"),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_every_file_of_a_masked_run_needs_the_mask_in_predict(script, flags, tmp_path):
+    make_env = partial(MaskedEnv, pixels=script is ppo_atari)
+    flags += " --num-envs 4 --total-timesteps 64 --eval-episodes 0"
+    flags += " --num-steps 8" * hasattr(script.Args, "num_steps")
+    for source in ("--run-dir first", "--init-from first --keep-checkpoints --run-dir second"):
+        script.train(parse_flags(script, f"{flags} {source}"), make_env)
+    obs, info = make_env().reset(seed=0)
+    for path in tmp_path.glob("*/*.pt"):
+        policy = load_policy(path, script.Agent)
+        assert info["action_mask"][0][policy.predict(obs, None, info["action_mask"])[0]]
+        with pytest.raises(UsageError, match="trained with action masks"):
+            policy.predict(obs)
+        with pytest.raises(UsageError, match="trained with action masks"):
+            policy.predict_batch([obs, obs], None, [info["action_mask"], None])
+
+
+def test_run_that_ignored_the_masks_needs_none_in_predict():
+    train("--env-id Taxi-v4 --eval-episodes 0 --run-dir masked")
+    directory = train("--init-from masked --no-action-masks").run_directory
+    assert load_policy(directory, ppo_control.Agent).predict(0)[0] in range(6)
 
 
 def test_script_without_masks_needs_no_action_masks():

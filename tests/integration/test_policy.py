@@ -2,10 +2,10 @@
 
 import copy
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib import import_module
 
 import ale_py
@@ -28,7 +28,6 @@ from support.saved_policies import (
 
 import ppo_atari
 import ppo_control
-import ppo_multimodal
 from common.envs import make_envs
 from common.envs.spaces import serialize_space
 from common.errors import UsageError
@@ -45,9 +44,22 @@ def test_every_script_has_a_case():
     assert scripts == {path.stem for path in ROOT.glob("*.py")}
 
 
-def record_call(calls, function, *inputs):
-    calls.append(inputs)
-    return function(*inputs)
+@pytest.fixture
+def compiled_graphs(monkeypatch):
+    """Collects the graphs that torch.compile captures, and skips the slow code generation."""
+    graphs = []
+
+    def record_graph(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def compile_function(function, _):
+        return torch.compile(function, backend=record_graph)
+
+    monkeypatch.setattr("common.policy.compile_function", compile_function)
+    monkeypatch.setenv("CXX", sys.executable)
+    yield graphs
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,15 +72,38 @@ def test_predict_takes_the_actions_of_greedy_evaluation(name, tmp_path, tmp_path
     case.script.train(args, env_factory=case.make_env)
     expected = np.array(RandomObservations.actions)
     assert len(np.unique(expected, axis=0)) > 1
-    for trace in (True, False):
-        policy = load_case_policy(name, tmp_path_factory, trace=trace)
-        actual = collect_actions(policy.predict, case.make_env(), derive_seed(args.seed))
-        np.testing.assert_allclose(actual, expected, atol=1e-5)
-        if name != "ppo_beta" and case.script is not ppo_multimodal:  # Beta.mode, GridEmbedding
-            calls = []
-            policy.agent.act = partial(record_call, calls, policy.agent.act)
-            collect_actions(policy.predict, case.make_env(), 0)
-            assert bool(calls) != trace
+    policy = load_case_policy(name, tmp_path_factory)
+    actual = collect_actions(policy.predict, case.make_env(), derive_seed(args.seed))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_trace_compiles_and_takes_the_same_actions(name, tmp_path_factory, compiled_graphs):
+    policy = load_case_policy(name, tmp_path_factory)
+    expected = collect_actions(policy.predict, CASES[name].make_env(), 0)
+    assert not compiled_graphs
+    policy = load_case_policy(name, tmp_path_factory, trace=True)
+    actual = collect_actions(policy.predict, CASES[name].make_env(), 0)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert compiled_graphs
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_generated_code_takes_the_same_actions(tmp_path_factory):
+    expected, actual = (
+        collect_actions(policy.predict, CASES["ppo_nested"].make_env(), 0)
+        for policy in (
+            load_case_policy("ppo_nested", tmp_path_factory, trace=x) for x in (False, True)
+        )
+    )
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_only_trace_needs_a_compiler(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CXX", "missing-compiler")
+    load_case_policy("ppo_vector", tmp_path_factory).predict(VECTOR)
+    with pytest.raises(UsageError, match=r"trace=True needs the C\+\+ compiler missing-compiler"):
+        load_case_policy("ppo_vector", tmp_path_factory, trace=True)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +112,9 @@ def test_predict_takes_the_actions_of_greedy_evaluation(name, tmp_path, tmp_path
 def test_predict_batch_equals_predict_on_each_row(name, tmp_path_factory):
     policy, env = load_case_policy(name, tmp_path_factory), CASES[name].make_env()
     rows, infos = zip(*(env.reset(seed=seed) for seed in range(3)), strict=True)
-    masks = [infos[0].get("action_mask"), None, infos[2].get("action_mask")]
+    masks = [info.get("action_mask") for info in infos]
+    if name == "ppo_nested":  # a row without one uses the mask in its observation
+        masks[1] = None
     states = [policy.predict(rows[1])[1], policy.predict(rows[2])[1], None]
     space = env.observation_space
     for batch in (list(rows), rows, concatenate(space, rows, create_empty_array(space, 3))):
@@ -92,7 +129,7 @@ def test_predict_batch_equals_predict_on_each_row(name, tmp_path_factory):
 
 
 @pytest.mark.parametrize("trace", [True, False])
-def test_threads_share_a_policy_and_inputs_are_unchanged(trace, tmp_path_factory):
+def test_threads_share_a_policy_and_inputs_are_unchanged(trace, tmp_path_factory, compiled_graphs):
     policy = load_case_policy("a3c", tmp_path_factory, trace=trace)
     frames = [CASES["a3c"].make_env().reset(seed=seed)[0] for seed in range(8)]
 
@@ -207,13 +244,16 @@ def test_format_1_runs_load_when_their_environment_can_be_made(path):
         ("ppo_vector", [np.zeros(4)], r"obs has shape \(4,\); expected \(3,\)"),
         ("ppo_vector", [VECTOR[None]], "use predict_batch"),
         ("ppo_vector", [[1, [2, 3], 4]], "rows of different lengths"),
-        ("ppo_vector", [["a", "b", "c"]], "dtype <U1; expected float32"),
+        ("ppo_vector", [["a", "b", "c"]], "contains text; expected numbers"),
         ("ppo_vector", [[0, np.nan, 0]], "NaN"),
         ("ppo_vector", [[0, 1e300, 0]], "infinite"),
         ("ppo_vector", [VECTOR, {"memory": [0]}], "state must be None"),
         ("ppo_vector", [VECTOR, None, [1, 0]], "2 entries, not 5"),
         ("ppo_vector", [VECTOR, None, [0] * 5], "allows no action"),
         ("ppo_vector", [VECTOR, None, [np.nan] * 5], "must be booleans"),
+        ("ppo_vector", [VECTOR, None, [0, -(10**9), 0, 0, -(10**9)]], "not offsets"),
+        ("ppo_vector", [VECTOR, None, np.int8([0, -1, 0, 0, 0])], "not offsets"),
+        ("rainbow_vector", [VECTOR], "trained with action masks"),
         ("ppo_gaussian", [VECTOR, {"memory": np.zeros(3)}], r"state\['memory'\] has shape"),
         ("ppo_gaussian", [VECTOR, None, [1, 1]], "cannot apply action_mask"),
         ("ppo_nested", [{"room": 1}], "must be a dict with the keys"),

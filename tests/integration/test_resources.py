@@ -1,8 +1,11 @@
 """Sizes that cannot fit are refused before training, and a full disk is reported in one line."""
 
+import errno
 import os
+import re
 
 import pytest
+import torch
 from support.faulty_envs import (
     format_flags,
     get_env_settings,
@@ -119,7 +122,44 @@ def test_full_disk_is_reported_in_one_line(limit, tmp_path):
     flags = format_flags(settings | get_env_settings(ppo_control, horizon=1))
     status, output = run_process(program, f"ppo_control {flags}", tmp_path)
     assert status == 1 and "Traceback" not in output, output
-    assert output.splitlines()[-1].startswith("error:") and "disk" in output.splitlines()[-1]
+    assert re.match(f"error: .*{os.strerror(errno.EFBIG)}", output.splitlines()[-1])
     assert not list(tmp_path.glob("run/*.partial"))
     if limit > 1000:
         assert read_episodes(tmp_path / "run") and read_checkpoint(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("device", "error"),
+    [
+        ("cuda", RuntimeError("CUDA error: no kernel image is available for execution")),
+        ("mps", TypeError("Cannot convert a MPS Tensor to float64 dtype")),
+    ],
+    ids=["cuda", "mps"],
+)
+def test_device_that_cannot_compute_is_skipped_or_refused(device, error, monkeypatch):
+    """The device is simulated: torch reports it as available, and the first kernel fails."""
+    create_ones = torch.ones
+
+    def fail_on_device(*size, **options):
+        if options.get("device") == device:
+            raise error
+        return create_ones(*size, **options)
+
+    monkeypatch.setattr(torch, "ones", fail_on_device)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(runtime, "tune_allocator", lambda: None)
+    for script in ALL_SCRIPTS:
+        with pytest.raises(SystemExit, match=f"^error: [^\n]*'{device}'[^\n]*--device auto$"):
+            script.main(script.Args(device=device))
+        assert device != "cuda" or resolve_args(script.Args(device="auto")).device == "cpu"
+
+
+@parametrize_scripts([script for script in ALL_SCRIPTS if hasattr(script.Args, "graphs")])
+def test_only_graphs_needs_a_compiler(script, tmp_path, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(runtime, "tune_allocator", lambda: None)
+    with pytest.raises(SystemExit, match=r"^error: --graphs needs the C\+\+ compiler[^\n]*$"):
+        script.main(script.Args(graphs=True, run_dir=tmp_path))
+    assert not any(tmp_path.iterdir())
+    assert train_tiny(script, tmp_path, total_timesteps=64).evaluation

@@ -13,6 +13,10 @@ LEARNING_SETTINGS |= dict(learning_starts=128, batch_size=32, train_frequency=16
 LEARNING_SETTINGS |= dict(target_network_frequency=128, learning_rate=2e-3, greedy=True)
 
 
+def read_max_return(run_directory):
+    return read_checkpoint(run_directory)["parts"]["reward_scaler"]["statistics"]["max_return"]
+
+
 def measure_accuracy(agent):
     """Returns the fraction of correct actions on MatchCue."""
     args = dqn_rainbow.Args(**get_tiny_settings(dqn_rainbow, frame_stack=1))
@@ -44,10 +48,10 @@ def test_rainbow_learns_at_any_reward_scale(name, env_kwargs, distributional, tm
 
 def test_resume_keeps_the_reward_scale_and_accepts_a_new_support(tmp_path):
     train_tiny(dqn_rainbow, tmp_path, "ScaledReward", dict(scale=1000))
-    peak = read_checkpoint(tmp_path)["parts"]["reward_scaler"]["peak"]
+    max_return = read_max_return(tmp_path)
     args = dqn_rainbow.Args(resume=tmp_path, total_timesteps=130, v_min=-20, v_max=20)
     result = dqn_rainbow.train(args)
-    assert read_checkpoint(tmp_path)["parts"]["reward_scaler"]["peak"] >= peak > 100
+    assert read_max_return(tmp_path) >= max_return > 1000
     assert result.agent.support[[0, -1]].tolist() == [-20, 20]
 
 
@@ -55,9 +59,9 @@ def test_resume_keeps_the_reward_scale_and_accepts_a_new_support(tmp_path):
 def test_paper_presets_keep_their_support_and_scale_on_atari(preset, tmp_path, monkeypatch):
     scales, update_agent = set(), dqn_rainbow.update_agent
 
-    def record_scale(learn, replay, scale, *rest):
+    def record_scale(agent, target, optimizer, batch, scale, args):
         scales.add(scale)
-        return update_agent(learn, replay, scale, *rest)
+        return update_agent(agent, target, optimizer, batch, scale, args)
 
     monkeypatch.setattr(dqn_rainbow, "update_agent", record_scale)
     settings = dict(preset=preset, env_id="MsPacmanNoFrameskip-v4", screen_size=42, num_envs=1)
@@ -65,4 +69,4 @@ def test_paper_presets_keep_their_support_and_scale_on_atari(preset, tmp_path, m
     result = dqn_rainbow.train(dqn_rainbow.Args(**get_tiny_settings(dqn_rainbow, **settings)))
     assert torch.equal(result.agent.support, torch.linspace(-10, 10, 51))
     assert scales == {1}
-    assert read_checkpoint(tmp_path)["parts"]["reward_scaler"]["peak"] == 0
+    assert read_max_return(tmp_path) == 0

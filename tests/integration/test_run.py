@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from support.faulty_envs import MatchCue, get_tiny_settings, train_tiny
 from support.helpers import (
     build_agent,
     get_toy_flags,
@@ -10,15 +11,18 @@ from support.helpers import (
     launch_script,
     read_checkpoint,
     read_episodes,
+    read_evaluation,
     run_script,
     wait_until,
 )
+from support.toy_settings import SINGLE_PROCESS_SCRIPTS, parametrize_scripts
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import a3c_shared
 import ppo_atari
 import ppo_control
 from common.envs.vector import Episode
-from common.errors import UsageError
+from common.errors import DivergenceError, UsageError
 from common.optim import Muon
 from common.run import Run
 
@@ -142,3 +146,52 @@ def test_special_characters_in_names_are_escaped(tmp_path, monkeypatch, capsys):
         f"{get_toy_flags('Cue')} {SMALL_FLAGS} --total-timesteps 1 --run-dir 'my $run; x'",
     )
     assert "my $run; x" in shlex.split(capsys.readouterr().out.splitlines()[-1])
+
+
+@parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
+def test_printed_line_and_eval_json_name_the_scored_policy(script, tmp_path, capsys):
+    has_flag = hasattr(script.Args, "greedy")  # without it, the policy is deterministic
+    for is_greedy in (False, True) if has_flag else (True,):
+        directory, settings = tmp_path / str(is_greedy), {"greedy": is_greedy} if has_flag else {}
+        train_tiny(script, directory, total_timesteps=48, **settings)
+        assert read_evaluation(directory)["greedy"] == is_greedy
+        assert f"with {'greedy' if is_greedy else 'sampled'} actions" in capsys.readouterr().out
+
+
+def test_evaluate_names_its_own_policy_and_not_the_saved_one(tmp_path, capsys):
+    train_tiny(ppo_control, tmp_path, greedy=True)
+    capsys.readouterr()
+    assert run_script(ppo_control, f"--evaluate {tmp_path}").evaluation["greedy"] is False
+    assert "with sampled actions" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("error", "is_saved"),
+    [(UsageError("the plant rejects this --learning-rate"), True), (DivergenceError("NaN"), False)],
+    ids=["text", "type"],
+)
+def test_type_of_a_workers_error_decides_whether_a3c_saves(error, is_saved, tmp_path):
+    class FailingEnv(MatchCue):
+        total_step_count = 0
+
+        def step(self, action):
+            self.total_step_count += 1
+            if self.total_step_count == 43:
+                raise error
+            return super().step(action)
+
+    args = a3c_shared.Args(**get_tiny_settings(a3c_shared, run_dir=tmp_path))
+    with pytest.raises(type(error), match=str(error)):
+        a3c_shared.train(args, lambda: FailingEnv(pixels=True))
+    assert (read_checkpoint(tmp_path)["step"] > 0) == is_saved
+
+
+@pytest.mark.parametrize("has_nan_weight", [False, True])
+def test_weights_and_not_the_message_identify_a_divergence(has_nan_weight, tmp_path):
+    args, envs, agent = build_agent(ppo_control, f"--eval-episodes 0 --run-dir {tmp_path}")
+    message = "any text" if has_nan_weight else "probability tensor contains either `inf`, `nan`"
+    expected = DivergenceError if has_nan_weight else RuntimeError
+    with pytest.raises(expected), Run(args, envs, agent):
+        agent.critic[-1].bias.data.fill_(torch.nan if has_nan_weight else 0)
+        raise RuntimeError(message)
+    assert read_checkpoint(tmp_path)["agent"]["critic.4.bias"].isfinite().all()

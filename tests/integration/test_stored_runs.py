@@ -8,11 +8,20 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support.helpers import ROOT, parse_flags, read_checkpoint, read_episodes, run_script
+from support.helpers import (
+    ROOT,
+    parse_flags,
+    read_checkpoint,
+    read_episodes,
+    read_settings,
+    run_script,
+)
 from support.toy_settings import ALL_SCRIPTS
 
+from common.checkpoint import FORMAT
 from common.errors import UsageError
 from common.evaluation import load_agent
+from common.rewards import RewardScaler
 
 FIXTURES = ROOT / "tests/fixtures"
 # Each is "format<version>/<script>" or "format<version>/<script>-<preset>".
@@ -60,10 +69,6 @@ def get_flags(script, flags):
 def resume_run(script, run_directory, total_timesteps):
     flags = f"--resume {run_directory} --total-timesteps {total_timesteps}"
     run_script(script, get_flags(script, flags))
-
-
-def read_settings(run_directory):
-    return json.loads((run_directory / "args.json").read_text())
 
 
 def reload_checkpoint(script, run_directory):
@@ -123,7 +128,7 @@ def test_run_can_be_resumed(script, run_directory):
     resume_run(script, run_directory, total_timesteps)
 
     after = read_checkpoint(run_directory)
-    assert after["format"] >= 3 and after["step"] >= total_timesteps
+    assert after["format"] == FORMAT and after["step"] >= total_timesteps
     assert not torch.equal(load_parameters(), parameters)
     assert read_episodes(run_directory)[: len(episodes)] == episodes
     assert read_settings(run_directory)["finished"]
@@ -140,11 +145,79 @@ def test_resume_restores_the_optimizer_state(script, run_directory):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("run_name", ["format3/dqn_rainbow", "format3/dqn_rainbow-vector"])
-def test_resume_restores_the_reward_scaler(script, run_directory):
-    expected_peak = read_checkpoint(run_directory)["parts"]["reward_scaler"]["peak"]
-    peak = reload_checkpoint(script, run_directory)["parts"]["reward_scaler"]["peak"]
-    assert peak == expected_peak > 0
+def load_reward_scaler(checkpoint):
+    scaler = RewardScaler(num_envs=1, gamma=0.99)
+    scaler.load_state_dict(checkpoint["parts"]["reward_scaler"])
+    return scaler
+
+
+def measure_reward_divisor(checkpoint):
+    """What normalize_reward divides by, before any new reward has changed the statistics."""
+    scaler = load_reward_scaler(checkpoint)
+    scaler.update_statistics = lambda *_: None
+    return 1e-9 / scaler.normalize_reward(np.array([1e-9]), np.array([False])).item()
+
+
+@parametrize_runs("ppo_control", "ppo_multimodal", "ppo_retro")
+def test_ppo_critic_keeps_its_reward_scale(script, run_directory):
+    saved = read_checkpoint(run_directory)
+    moments = saved["parts"].get("scaler") or saved["parts"]["reward_scaler"]
+    moments = {key.rpartition(".")[2]: value.item() for key, value in moments.items()}
+    variance = moments["variance"] + 1e-8 * (saved["format"] == 1)
+    # Up to format 3, ppo_retro.py divided by the standard deviation alone.
+    mean = 0 if script.__name__ == "ppo_retro" else moments["mean"]
+    restored = reload_checkpoint(script, run_directory)
+    assert load_reward_scaler(restored).statistics.count == moments["count"] > 0
+    expected = np.hypot(variance**0.5, mean / 10) or 1
+    assert measure_reward_divisor(restored) == pytest.approx(expected)
+
+
+@parametrize_runs("actor_critic_cartpole")
+def test_actor_critic_keeps_its_values(script, run_directory):
+    """Up to format 3, the value was mean + std * output."""
+    saved = read_checkpoint(run_directory)["agent"]
+    prefix = "return_stats" if "return_stats.mean" in saved else "return_normalizer"
+    mean, std = saved[f"{prefix}.mean"].item(), saved[f"{prefix}.variance"].sqrt().item()
+    restored = reload_checkpoint(script, run_directory)
+    scale = measure_reward_divisor(restored)
+    weight, bias = (restored["agent"][f"critic.5.{name}"] for name in ("weight", "bias"))
+    torch.testing.assert_close(scale * weight, std * saved["critic.5.weight"])
+    torch.testing.assert_close(scale * bias, mean + std * saved["critic.5.bias"])
+
+
+@parametrize_runs("sac_continuous")
+def test_sac_critic_keeps_its_reward_scale(script, run_directory):
+    expected = read_checkpoint(run_directory)["agent"]["max_return"].item()
+    assert load_reward_scaler(reload_checkpoint(script, run_directory)).peak == expected > 1
+
+
+@parametrize_runs("dqn_rainbow")
+def test_rainbow_critic_keeps_its_reward_scale(script, run_directory):
+    """Format 1 was trained at scale 1. Later ones saved the peak as a fraction of the support."""
+    peak = float(read_checkpoint(run_directory)["parts"].get("reward_scaler", {"peak": 1})["peak"])
+    exponent = np.ceil(np.log2(peak))
+    restored = reload_checkpoint(script, run_directory)
+    support_range = restored["args"]["v_min"], restored["args"]["v_max"]
+    scale = script.get_reward_scale(load_reward_scaler(restored), *support_range)
+    assert scale == 2 ** (exponent if exponent > 0 else min(exponent + 2, 0))
+
+
+@parametrize_runs("ddpg_continuous")
+def test_ddpg_critic_keeps_unscaled_rewards(script, run_directory, monkeypatch):
+    rewards, compute_td_target = [], script.compute_td_target
+
+    def record_rewards(target, batch, args):
+        angle = torch.atan2(batch.obs[:, 1], batch.obs[:, 0])
+        cost = angle**2 + 0.1 * batch.obs[:, 2] ** 2 + 0.001 * (2 * batch.action[:, 0]) ** 2
+        rewards.append((batch.reward, -cost.float()))  # Pendulum's reward
+        return compute_td_target(target, batch, args)
+
+    monkeypatch.setattr(script, "compute_td_target", record_rewards)
+    step = read_checkpoint(run_directory)["step"]
+    for extra_steps in (8, 128):  # the second resume reads the migrated checkpoint
+        rewards.clear()
+        resume_run(script, run_directory, step + extra_steps)
+        torch.testing.assert_close(*rewards[-1], rtol=0, atol=1e-3)
 
 
 @parametrize_runs(*REPLAY_SCRIPT_NAMES)
