@@ -160,7 +160,7 @@ class EnvPoolReward(gym.Wrapper):
 def find_goal_slices(space: Any) -> tuple[slice, slice]:
     """The indices of achieved_goal and of desired_goal in the flattened observation."""
     parts = space.spaces if isinstance(space, Dict) else {}
-    goals = [parts.get("achieved_goal"), parts.get("desired_goal")]
+    goals: list[Any] = [parts.get("achieved_goal"), parts.get("desired_goal")]
     require(
         all(isinstance(goal, Box) for goal in goals) and len({goal.shape for goal in goals}) == 1,
         "the observation must be a Dict whose achieved_goal and desired_goal are Boxes of one "

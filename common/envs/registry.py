@@ -126,12 +126,11 @@ def find_source_files(env: gym.Env, config: EnvConfig) -> list[str]:
     sources = {name.rpartition(":")[0] for name in names} - {"", "envpool"}
     return sorted(
         {
-            module.__file__
+            str(module.__file__)
             for module in (*modules, *map(import_source, sources))
             if module and getattr(module, "__file__", None)
             if not module.__name__.startswith(LIBRARY_PREFIXES)
         }
-        - {None}
     )
 
 
