@@ -32,6 +32,7 @@ from plainrl.tools.saved_runs import RunOptions, load_run
 
 from common.args import resolve_args
 from common.checkpoint import get_checkpoint_path
+from common.env_config import FACTORY_ID
 from common.envs.spaces import serialize_space
 from common.errors import Interrupted, UsageError, exit_on_error, import_extra, require
 from common.flags import format_flag
@@ -79,7 +80,8 @@ def load_served_run(path: Path, options: Options, checkpoint_copy: Path) -> Serv
     shutil.copyfile(get_checkpoint_path(path), checkpoint_copy)
     settings, error = options.get_env_settings(), None
     try:
-        resolve_args(type(policy.args)(evaluate=str(path), device="cpu", **settings))
+        args = resolve_args(type(policy.args)(evaluate=str(path), device="cpu", **settings))
+        require(not FACTORY_ID.fullmatch(args.env_id), "this run was trained on an env_factory")
     except UsageError as cause:
         error = f"the server was started without access to this run's environment: {cause}"
         print(f"warning: {path} is served without /evaluate: {cause}", file=sys.stderr)

@@ -52,11 +52,13 @@ def shared():
     return model.share_memory()
 
 
+@pytest.mark.slow
 def test_every_gradient_reaches_the_shared_model(shared):
     apply_in_child_process(shared, torch.optim.SGD(shared.parameters(), 1.0), [1, 2, 3])
     assert shared.weight.item() == -6
 
 
+@pytest.mark.slow
 def test_workers_share_the_adam_step_count_after_loading(shared):
     optimizer = script.make_optimizer(shared, script.Args(optimizer="adam", learning_rate=0.1))
     script.share_optimizer_state(optimizer)
@@ -81,6 +83,7 @@ def test_memory_resets_between_episodes_in_rollout_and_update():
     assert torch.allclose(value[5], agent(rollout.obs[5], initial[2])[1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_paper_preset_learns(tmp_path):
     flags = f"{get_script_toy_flags(script)} --preset paper --num-workers 2"
     flags += " --total-timesteps 4096 --greedy"
@@ -102,6 +105,7 @@ def running_script(tmp_path):
     wait_until(lambda: all(has_exited(child) for child in children))
 
 
+@pytest.mark.slow
 def test_killed_worker_stops_the_run_and_saves_a_checkpoint(running_script, tmp_path):
     process, workers = running_script
     workers[0].kill()
@@ -110,6 +114,7 @@ def test_killed_worker_stops_the_run_and_saves_a_checkpoint(running_script, tmp_
     assert read_checkpoint(tmp_path)["step"] > 2000
 
 
+@pytest.mark.slow
 def test_workers_exit_when_the_parent_is_killed(running_script, tmp_path):
     process, workers = running_script
     process.kill()
@@ -120,6 +125,7 @@ def test_workers_exit_when_the_parent_is_killed(running_script, tmp_path):
     assert read_checkpoint(tmp_path)["step"] >= 100
 
 
+@pytest.mark.slow
 def test_env_exception_stops_the_run_with_its_traceback(tmp_path):
     flags = (
         f"{get_toy_flags('Cue', pixels=True, breaks_at=100)} --num-workers 1 --run-dir {tmp_path}"
@@ -130,6 +136,7 @@ def test_env_exception_stops_the_run_with_its_traceback(tmp_path):
     assert "RuntimeError: the simulator broke" in output and "in a worker process" in output
 
 
+@pytest.mark.slow
 def test_cannon_shots_are_visible_after_preprocessing():
     """They are drawn only on every second frame, so two frames must be max-pooled."""
     _, envs, _ = build_agent(script, INVADERS)
@@ -140,6 +147,7 @@ def test_cannon_shots_are_visible_after_preprocessing():
     assert 0.03 < below_the_barriers.any(1).mean() < 0.5
 
 
+@pytest.mark.slow
 def test_each_worker_process_uses_one_thread(tmp_path, monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # torch's default in a new process
         monkeypatch.setenv(name, "2")
@@ -166,6 +174,7 @@ def test_each_worker_process_uses_one_thread(tmp_path, monkeypatch):
 A2C_FLAGS = "--preset a2c --num-envs 8 --frame-stack 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "low", "high"), [("Cue", 0.9, 1), ("Quit", 0.5, 0.6)])
 def test_a2c_learns_in_one_process(name, low, high, tmp_path, monkeypatch):
     monkeypatch.delattr(script, "LearnerPool")
@@ -173,6 +182,7 @@ def test_a2c_learns_in_one_process(name, low, high, tmp_path, monkeypatch):
     assert low <= train_and_score(script, flags, tmp_path) <= high
 
 
+@pytest.mark.slow
 def test_a2c_weights_depend_only_on_the_seed(tmp_path):
     flags = f"{A2C_FLAGS} --num-envs 2 --total-timesteps 200 --eval-max-steps 5 --eval-episodes 1"
     for name, extra in dict(a="", b="--eval-every 50 --capture-video", c="--seed 2").items():

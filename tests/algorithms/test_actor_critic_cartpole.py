@@ -24,6 +24,7 @@ def test_returns_bootstrap_at_truncation_but_not_at_termination(terminated, trun
     assert returns[:, 0].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_steps", "update_count"), [(1, 1000), (500, 500)], ids=["TD", "MC"])
 def test_td_updates_each_step_and_monte_carlo_each_episode(num_steps, update_count, tmp_path):
     flags = f"{get_toy_flags('Cue')} --num-envs 1 --num-steps {num_steps} --total-timesteps 1000"

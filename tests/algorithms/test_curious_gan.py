@@ -39,6 +39,7 @@ def make_trajectory(*states):
     return obs, action, action.bool()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*INTRINSIC_REWARDS, "gan --adaptation-steps 0"])
 def test_novel_transitions_get_a_higher_reward_than_trained_ones(kind):
     curiosity = make_curiosity(f"--curiosity {kind}")
@@ -52,6 +53,7 @@ def test_novel_transitions_get_a_higher_reward_than_trained_ones(kind):
         assert novel.min() > trained.max()
 
 
+@pytest.mark.slow
 def test_encoder_is_frozen():
     curiosity, steps = make_curiosity(), make_trajectory(*range(11))
     before = copy.deepcopy(curiosity.model)
@@ -91,6 +93,7 @@ def test_adaptation_equalizes_residual_scales_but_not_rare_small_residuals():
     assert large == pytest.approx(small, rel=0.02) and tiny < 0.01 * small
 
 
+@pytest.mark.slow
 def test_format_1_run_without_adaptation_resumes_without_it(tmp_path):
     run_script(
         script,
@@ -142,6 +145,7 @@ def test_extrinsic_reward_follows_the_flags(flags, expected):
     assert batch.advantage.tolist() == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_world_model_is_restored_by_resume_and_init_from(tmp_path):
     flags = "--num-steps 8 --eval-episodes 0"
     run_script(
@@ -190,12 +194,14 @@ def test_each_loss_updates_only_its_own_network():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "low", "high"), [("gan", 0.8, 1), ("none", 0, 0)])
 def test_sparse_reward_task_is_solved_only_with_curiosity(kind, low, high, tmp_path):
     flags = f"{HALL_FLAGS} --curiosity {kind} --num-steps 20 --learning-rate 3e-3 --gamma 0.9"
     assert low <= train_and_score(script, f"{flags} --total-timesteps 12000", tmp_path) <= high
 
 
+@pytest.mark.slow
 def test_doom_logs_visits_and_rollouts_have_no_black_frame(tmp_path, monkeypatch):
     pytest.importorskip("vizdoom")
     rollouts, prepare_batch = [], script.prepare_batch
@@ -258,6 +264,7 @@ def test_noise_steps_are_those_into_and_out_of_a_frame_of_a_noisy_action():
     assert script.find_noise_steps(prediction, action, 4).nonzero().tolist() == [[1, 0], [2, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "low", "high"), [("gan", 0, 0.15), ("habituated-error", 0.5, 1)])
 def test_only_the_stochastic_generator_ignores_the_noisy_tv(kind, low, high, tmp_path):
     flags = f"{GRID_FLAGS} --curiosity {kind} --no-anneal-lr --eval-episodes 0 --num-steps 32"
@@ -267,6 +274,7 @@ def test_only_the_stochastic_generator_ignores_the_noisy_tv(kind, low, high, tmp
     assert low <= np.mean([event.value for event in shares[-4:]]) <= high
 
 
+@pytest.mark.slow
 def test_rnd_rewards_unseen_frames_and_keeps_its_target():
     model, args = (curiosity := make_curiosity()).model, curiosity.args
     distillation = script.RandomDistillation(model, args)
@@ -278,6 +286,7 @@ def test_rnd_rewards_unseen_frames_and_keeps_its_target():
     assert have_equal_tensors(target, distillation.target.state_dict())
 
 
+@pytest.mark.slow
 def test_rnd_is_restored_by_resume_and_init_from(tmp_path):
     flags = f"{GRID_FLAGS} --curiosity rnd --num-envs 2 --num-steps 8 --eval-episodes 0"
     run_script(script, f"{flags} --total-timesteps 64 --run-dir {tmp_path}/a")
@@ -292,6 +301,7 @@ def test_rnd_is_restored_by_resume_and_init_from(tmp_path):
         assert not torch.equal(before["predictor.0.weight"], after["predictor.0.weight"])
 
 
+@pytest.mark.slow
 def test_format_2_run_opens_with_its_deterministic_generator_and_resumes(tmp_path):
     flags = f"{HALL_FLAGS} --num-envs 2 --num-steps 8 --total-timesteps 64 --eval-episodes 0"
     run_script(script, f"{flags} --run-dir {tmp_path}")
@@ -312,6 +322,7 @@ def test_format_2_run_opens_with_its_deterministic_generator_and_resumes(tmp_pat
     assert parts["model_optimizer"]["state"][0]["step"] == optimizer["state"][0]["step"] + 4
 
 
+@pytest.mark.slow
 def test_noisy_tv_in_doom_shows_a_new_image_and_does_not_move():
     pytest.importorskip("vizdoom")
     _, envs, _ = build_agent(script, "--noisy-tv --spawn very-sparse --frame-stack 1")

@@ -36,6 +36,7 @@ def fill_replay(replay, count, envs):
         replay.add_transitions(ids[:, None], -ids[:, None], 2 * ids, ids[:, None] + 1, ids % 2)
 
 
+@pytest.mark.slow
 @given(capacity=st.integers(4, 20), count=st.integers(1, 30), envs=st.integers(1, 4))
 def test_replay_matches_a_list_of_the_newest_transitions(capacity, count, envs):
     replay = make_replay(capacity)
@@ -111,6 +112,7 @@ def test_noise_has_the_expected_mean_and_std(kind, correlation):
     assert (noise.mean(), noise.std()) == pytest.approx((correlation, 0.1), abs=0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_envs", [1, 4, 20])
 def test_update_ratio_is_independent_of_num_envs(num_envs, tmp_path):
     flags = f"--num-envs {num_envs} --total-timesteps 400 --train-frequency 2 --policy-frequency 3"
@@ -123,6 +125,7 @@ def test_update_ratio_is_independent_of_num_envs(num_envs, tmp_path):
     assert actor == pytest.approx(critic / 3, abs=1)
 
 
+@pytest.mark.slow
 def test_without_its_replay_a_resumed_run_refills_before_learning(tmp_path, capsys):
     run_script(
         script, f"{SMALL_FLAGS} --total-timesteps 200 --eval-episodes 0 --run-dir {tmp_path}"
@@ -156,6 +159,7 @@ def test_the_target_is_restored_or_starts_as_the_agent(tmp_path, monkeypatch):
         assert have_equal_tensors(targets.pop(), expected)
 
 
+@pytest.mark.slow
 def test_plain_ddpg_learns(tmp_path):
     flags = f"--preset paper {SMALL_FLAGS} --tau 0.05 --exploration-noise 1 --total-timesteps 1500"
     assert (
@@ -179,6 +183,7 @@ def test_unsupported_actions_name_the_right_script(actions):
         run_script(script, get_toy_flags("Odd", actions=actions))
 
 
+@pytest.mark.slow
 def test_a_resume_near_the_end_refills_for_half_of_the_remaining_steps(tmp_path):
     run_script(
         script, f"{SMALL_FLAGS} --total-timesteps 200 --eval-episodes 0 --run-dir {tmp_path}"

@@ -62,6 +62,7 @@ def test_windows_do_not_mix_envs():
     assert set(replay.get_transitions(get_sampleable_slots(replay))[2]) == {3, 300}
 
 
+@pytest.mark.slow
 @given(
     envs=st.integers(1, 3),
     stack=st.integers(1, 4),
@@ -168,6 +169,7 @@ def test_each_frame_is_stored_once():
     assert 7056 < sum(array.nbytes for array in replay.get_arrays()) / 10_000 < 7100
 
 
+@pytest.mark.slow
 def test_a_replay_that_cannot_fit_is_refused(tmp_path):
     with pytest.raises(UsageError, match="--buffer-size"):
         run_script(script, f"--buffer-size 10000000000 --run-dir {tmp_path}/run")
@@ -213,6 +215,7 @@ def test_double_q_selects_the_action_with_the_online_network(flag, expected):
     assert error.item() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", [*SWITCHES, " ".join(SWITCHES)])
 def test_each_ablation_learns(switch, tmp_path):
     assert (
@@ -223,6 +226,7 @@ def test_each_ablation_learns(switch, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "num_envs"), [("paper", 2), ("data-efficient", 8)])
 def test_update_ratio_is_independent_of_num_envs(preset, num_envs, tmp_path):
     flags = f"--preset {preset} --screen-size 36 --buffer-size 1000 --train-frequency 4 --n-step 2"
@@ -238,6 +242,7 @@ def test_wide_support_gives_every_atom_a_nonzero_initial_probability():
     assert probs.min() > 1e-11 and probs[0, 0].argmax() in (24, 25, 26)
 
 
+@pytest.mark.slow
 def test_reward_outside_the_support_is_rescaled(tmp_path):
     assert (
         train_and_score(

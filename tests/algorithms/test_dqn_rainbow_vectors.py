@@ -120,6 +120,7 @@ def test_env_factory_selects_the_preset_of_parsed_args():
     assert resolve_args(parse_args(Args, argv=[]), ScaledCueEnv).preset == "vector"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space",
     [
@@ -153,15 +154,17 @@ def test_pixel_flag_is_refused_on_vectors(flags):
         ({}, [Box(0, 1, (2,)), Tuple([Discrete(2)])], "ppo_multimodal.py"),
         ({}, [Dict(camera=Box(0, 255, (64, 64, 3), np.uint8))], "ppo_multimodal.py"),
         ({"preset": "fast"}, [Box(0, 1, (2,))], "drop --preset"),
-        ({"preset": "vector"}, [Box(0, 255, (48, 48), np.uint8)], "drop --preset"),
+        ({"preset": "vector"}, [Box(0, 255, (72, 72), np.uint8)], "drop --preset"),
         ({"hidden_size": 40}, [Box(0, 255, (48, 48), np.uint8)], "--hidden-size does nothing"),
     ],
 )
 def test_refusal_names_the_fix(settings, spaces, message, tmp_path):
+    args = Args(run_dir=tmp_path, learning_starts=0, total_timesteps=256, **settings)
     with pytest.raises(UsageError, match=message):
-        dqn_rainbow.train(Args(run_dir=tmp_path, **settings), lambda: SpaceEnv(*spaces))
+        dqn_rainbow.train(args, lambda: SpaceEnv(*spaces))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1, 1e12)])
 def test_agent_learns_in_any_units(scale, offset, tmp_path):
     settings = dict(total_timesteps=800, learning_rate=3e-3, eval_episodes=24)
@@ -225,6 +228,7 @@ def test_resumed_replay_pairs_each_next_obs_with_its_mask(tmp_path, monkeypatch,
         np.testing.assert_array_equal(batch.next_action_mask, batch.next_obs.numpy() == 1)
 
 
+@pytest.mark.slow
 def test_greedy_act_is_exportable_and_deterministic():
     agent, _ = make_agent(greedy=True)
     inputs = torch.rand(3, 5, dtype=torch.float64), torch.eye(5, dtype=torch.bool)[:3]

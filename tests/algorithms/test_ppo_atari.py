@@ -10,6 +10,7 @@ from common.errors import UsageError
 CUE_FLAGS = get_toy_flags("Cue", pixels=True) + " --num-envs 8 --num-steps 16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -25,17 +26,20 @@ def test_other_settings_learn(flags, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_paper_preset_has_the_nature_network():
     _, _, agent = build_agent(ppo_atari, "--preset paper")
     assert sum(weight.numel() for weight in agent.parameters()) == 1_687_719
 
 
+@pytest.mark.slow
 def test_heads_stay_float32():
     _, envs, agent = build_agent(ppo_atari, "--precision bfloat16")
     policy, value = agent(torch.as_tensor(envs.reset(seed=0)[0]))
     assert policy.logits.dtype == value.dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_truncation_bootstraps_from_the_final_observation(tmp_path):
     flags = """--env-kwargs '{"max_num_frames_per_episode": 100}' --num-envs 1 --num-steps 40"""
     args, envs, _ = build_agent(ppo_atari, f"{flags} --gamma 1 --gae-lambda 0")
@@ -51,6 +55,7 @@ def test_truncation_bootstraps_from_the_final_observation(tmp_path):
     assert batch.advantage.min() == 0
 
 
+@pytest.mark.slow
 def test_target_kl_skips_the_remaining_epochs(tmp_path):
     flags = f"{CUE_FLAGS} --preset paper --screen-size 36 --total-timesteps 1 --eval-episodes 0"
     run_script(ppo_atari, f"{flags} --run-dir {tmp_path}/all")

@@ -83,6 +83,7 @@ def test_update_uses_the_memory_of_the_rollout(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_recall_task_is_solved_only_with_memory(tmp_path):
     flags = f"{get_toy_flags('Recall')} {SMALL_FLAGS} --total-timesteps 5000"
     flags += " --eval-episodes 64 --greedy"
@@ -90,6 +91,7 @@ def test_recall_task_is_solved_only_with_memory(tmp_path):
     assert train_and_score(script, flags, tmp_path / "without") < 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["gaussian", "beta"])
 def test_continuous_policies_learn(distribution, tmp_path):
     flags = f"{get_toy_flags('Cue', continuous=True)} {SMALL_FLAGS}"
@@ -144,6 +146,7 @@ def test_fast_categorical_matches_torch():
     assert torch.allclose(actual.entropy(), expected.entropy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [("", 0.01), ("--env-id Pendulum-v1", 0), ("--ent-coef 0", 0), ("--preset paper", 0)],

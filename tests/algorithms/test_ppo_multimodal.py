@@ -163,6 +163,7 @@ def test_memory_in_the_update_equals_memory_in_acting_and_ends_at_a_reset():
     assert torch.allclose(values[2:], torch.cat([third_value, fourth_value]), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parameters",
     [
@@ -177,6 +178,7 @@ def test_learns_from_each_kind_of_image(tmp_path, parameters):
     assert result.evaluation["mean"] == 1
 
 
+@pytest.mark.slow
 def test_learns_a_masked_composite_action_and_predicts_it_without_the_env(tmp_path):
     flags = "--total-timesteps 3072 --frame-stack 2 --eval-episodes 32"
     assert train_agent(tmp_path, flags, CompositeEnv).evaluation["mean"] > 0.95
@@ -187,6 +189,7 @@ def test_learns_a_masked_composite_action_and_predicts_it_without_the_env(tmp_pa
     assert np.mean(rewards) > 0.9
 
 
+@pytest.mark.slow
 def test_memory_learns_to_recall_a_cue(tmp_path):
     flags = "--memory --bptt-steps 4 --learning-rate 2e-2 --total-timesteps 2048"
     assert train_agent(tmp_path, f"{get_toy_flags('Recall')} {flags}").evaluation["mean"] == 1
@@ -224,6 +227,7 @@ def test_every_action_space_receives_valid_actions(tmp_path, actions):
     train_agent(tmp_path, f"{get_toy_flags('Odd', actions=actions)} --total-timesteps 64")
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_workers_and_a_run_resumes(tmp_path):
     for workers in (0, 2):
         flags = f"--total-timesteps 128 --eval-episodes 0 --env-workers {workers}"
@@ -288,6 +292,7 @@ def test_mask_key_is_an_input_only_if_it_is_named(tmp_path, has_turn, flags, exp
     assert policy.predict(obs)[0] == obs["action_mask"].argmax()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env_id",
     ["PongNoFrameskip-v4", "VizdoomBasic-v1", "examples.starcraft_minigames:CollectMineralShards"],

@@ -21,6 +21,7 @@ def test_running_return_accumulates_over_time_and_resets_with_the_episode():
     assert scaler.normalize_reward(reward, ended) == pytest.approx(reward / scale)
 
 
+@pytest.mark.slow
 def test_joint_training_then_held_out_levels_then_fine_tuning(levels, tmp_path, capsys):
     joint, kwargs = tmp_path / "joint", json.dumps({"max_steps": 8, "buttons": ["LEFT", "B"]})
     flags = (
@@ -60,12 +61,14 @@ def test_joint_training_then_held_out_levels_then_fine_tuning(levels, tmp_path, 
     assert 0 < change.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_envs_start_on_different_levels(levels):
     _, envs, _ = build_agent(script, f"--env-id {levels}", num_envs=3)
     with envs:
         assert sorted(info["level"] for info in envs.reset(seed=7)[1]["env_infos"]) == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [("--env-id ALE/Pong-v5", "ppo_atari.py"), ("--test-levels contest-test", "ROM")],

@@ -25,6 +25,7 @@ def test_the_id_pattern_matches_exactly_the_procgen_tasks():
     assert {name for name in specs if PROCGEN_ID.fullmatch(f"envpool:{name}")} == expected
 
 
+@pytest.mark.slow
 def test_joint_training_then_held_out_levels_then_fine_tuning(tmp_path, capsys):
     joint = tmp_path / "joint"
     flags = f"--env-id {GAME} {get_level_flags(5, 3)} --test-levels {GAME} {SMALL_FLAGS}"
@@ -68,7 +69,7 @@ def test_test_levels_follow_training_levels_beyond_the_first_test_level():
         (f"--env-id {GAME} --test-levels {GAME} {get_level_flags(0, 'ten')}", "--env-kwargs"),
         (f"--env-id {GAME} {get_level_flags(0, -5)}", "num_levels"),
         (f"--env-id {GAME} {get_level_flags(2**31 - 2, 5)}", "start_level"),
-        ("--env-id envpool:CartPole-v1", "no Procgen game"),
+        ("--env-id envpool:CartPole-v1", "images and Discrete actions.*ppo_control.py"),
     ],
 )
 def test_invalid_levels_are_refused_before_training(flags, message, tmp_path):

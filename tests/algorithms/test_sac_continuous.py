@@ -78,6 +78,7 @@ def test_log_prob_and_its_gradient_are_finite_when_tanh_saturates():
     assert mean.grad.flatten().tolist() == [2, -2]
 
 
+@pytest.mark.slow
 def test_samples_within_asymmetric_bounds_have_the_stated_density():
     args = parse_flags(script, "--device cpu")
     args.env_factory = Bandit
@@ -153,6 +154,7 @@ def test_actor_loss_uses_the_lower_critic():
     assert losses["actor_loss"] == pytest.approx(-2 - 0.5 * losses["entropy"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_finds_the_best_action_within_asymmetric_bounds_at_any_reward_scale(scale, tmp_path):
     train_bandit(tmp_path, scale=scale)
@@ -162,12 +164,14 @@ def test_finds_the_best_action_within_asymmetric_bounds_at_any_reward_scale(scal
     assert (samples.std(0) > 0.05).all()
 
 
+@pytest.mark.slow
 def test_evaluation_samples_only_with_no_greedy(tmp_path):
     assert train_bandit(tmp_path, "--total-timesteps 200").evaluation["std"] < 1e-6
     args = script.Args(evaluate=tmp_path, greedy=False, device="cpu")
     assert script.train(args, env_factory=Bandit).evaluation["std"] > 0.01
 
 
+@pytest.mark.slow
 def test_paper_preset_learns(tmp_path):
     flags = f"--preset paper {SMALL_FLAGS} --learning-rate 3e-3 --tau 0.05 --total-timesteps 1500"
     env_flags = get_toy_flags("Cue", continuous=True)
@@ -184,6 +188,7 @@ def test_no_stored_transition_spans_a_reset(tmp_path, monkeypatch):
     assert not terminated.any()
 
 
+@pytest.mark.slow
 def test_target_temperature_and_reward_scale_are_restored(tmp_path, monkeypatch):
     flags = f"{SMALL_FLAGS} --total-timesteps 200 --eval-episodes 0"
     run_script(script, f"{flags} --run-dir {tmp_path}")

@@ -50,6 +50,7 @@ def get_step_and_learning_rate(run, *_):
     return run.step, run.stateful_objects["optimizer"].param_groups[0]["lr"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_annealed", [True, False])
 @parametrize_scripts(
     [actor_critic_cartpole, ppo_atari, ppo_control, ppo_retro, curious_gan, dqn_rainbow]
@@ -65,6 +66,7 @@ def test_learning_rate_decays_linearly_unless_disabled(script, is_annealed, trai
     assert learning_rates == pytest.approx(1e-3 * (1 - is_annealed * steps / TOTAL_STEPS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "fraction"), [("", 16 / TOTAL_STEPS), ("--no-anneal-lr", 1)])
 def test_a3c_workers_decay_the_learning_rate(flag, fraction, train, record_calls):
     learning_rates = record_calls(Run, "log_losses", lambda run, losses, rate: rate)
@@ -72,6 +74,7 @@ def test_a3c_workers_decay_the_learning_rate(flag, fraction, train, record_calls
     assert learning_rates[-1] == pytest.approx(1e-3 * fraction)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "expected"), [("--anneal-clip", [0.2, 0.1, 0.05]), ("", [0.2] * 3)]
 )
@@ -84,6 +87,7 @@ def test_clip_range_decays_linearly_when_enabled(flag, expected, train, record_c
     assert clips == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -110,6 +114,7 @@ def test_epsilon_is_one_during_warmup_and_then_decays_to_end_e(
     assert 2 * np.mean(actions, axis=1) == pytest.approx(expected, abs=0.08)
 
 
+@pytest.mark.slow
 def test_priority_beta_rises_linearly_to_one(train, record_calls):
     calls = record_calls(
         dqn_rainbow.ReplayBuffer, "sample_batch", lambda _, size, beta, rng: (size, beta)
@@ -119,6 +124,7 @@ def test_priority_beta_rises_linearly_to_one(train, record_calls):
     assert betas == pytest.approx(0.4 + 0.6 * RAINBOW_UPDATE_STEPS / TOTAL_STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "exponent"), [("--anneal-noise", 2), ("--no-anneal-noise", 0)])
 def test_noise_of_every_layer_decays_quadratically(flag, exponent, train, record_calls):
     def get_noise_scales(agent, *_):

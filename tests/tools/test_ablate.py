@@ -67,6 +67,7 @@ def test_only_the_images_of_a_multimodal_observation_are_masked():
     assert masked["grid.board"].all() and action_mask == "mask"
 
 
+@pytest.mark.slow
 def test_ablation_writes_a_table(tmp_path, capsys, monkeypatch):
     flags = f"{INVADERS} --preset a2c --num-envs 1 --total-timesteps 1 --eval-episodes 0"
     run_script(a3c_shared, f"{flags} --run-dir {tmp_path}")
@@ -85,6 +86,7 @@ def test_ablation_writes_a_table(tmp_path, capsys, monkeypatch):
         ablate.main(ablate.Options(tmp_path, ("barrier",)), ["--env-id", "ALE/Pong-v5"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", [ppo_atari, dqn_rainbow, curious_gan, ppo_multimodal], ids=lambda x: x.__name__
 )
@@ -99,6 +101,7 @@ def test_region_none_equals_the_evaluation_and_each_region_has_a_video(script, t
         assert cv2.VideoCapture(f"{tmp_path}/ablation/{region}.webm").read()[0]
 
 
+@pytest.mark.slow
 def test_console_run_is_evaluated_on_each_test_level(levels, tmp_path, capsys):
     flags = f"{PPO} --num-envs 1 --test-levels {levels} --eval-episodes 1 --eval-max-steps 3"
     train_briefly(ppo_retro, flags, tmp_path)

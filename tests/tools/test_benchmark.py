@@ -36,6 +36,7 @@ def test_ratios_are_taken_within_pairs():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", ["sb3", "sbx"])
 def test_a_row_runs_on_both_sides(peer, monkeypatch, capsys):
     if not find_spec("sbx"):

@@ -55,6 +55,7 @@ def make_onnx_predict(path, policy):
     return predict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != "ppo_vector"])
 def test_the_file_takes_the_actions_of_predict(name, tmp_path, tmp_path_factory):
     path, policy = tmp_path / "policy.onnx", load_case_policy(name, tmp_path_factory)
@@ -67,6 +68,7 @@ def test_the_file_takes_the_actions_of_predict(name, tmp_path, tmp_path_factory)
     )
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_directory = train_briefly(ppo_control, f"{PPO} --memory", Path("runs/acrobot"))
@@ -82,6 +84,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     assert output == "(1,) ['memory'] False\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags", "expected"),
     [(ppo_control, PPO, "--greedy"), (ddpg_continuous, CASES["ddpg"].flags, "--precision float32")],
@@ -101,6 +104,7 @@ def test_a_feature_that_never_varied_is_zero_in_the_file():
     assert export.FrozenNormalizer(normalizer)(torch.tensor([[3.0, 5.001]])).tolist() == [[1, 0]]
 
 
+@pytest.mark.slow
 def test_a_script_with_a_renamed_common_is_exported(tmp_path, tmp_path_factory, monkeypatch):
     shutil.copytree(ROOT / "common", tmp_path / "export_core")
     script = tmp_path / "exported_ppo.py"
@@ -112,6 +116,7 @@ def test_a_script_with_a_renamed_common_is_exported(tmp_path, tmp_path_factory, 
     assert (tmp_path / "a.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_file_that_differs_from_predict_is_not_written(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(export.FrozenNormalizer, "forward", lambda self, x: x.float())
     with pytest.raises(UsageError, match="output action differs from predict"):
@@ -154,6 +159,7 @@ def test_a_checkpoint_selects_only_the_projects_scripts(
         export.main(export.Options(tmp_path, tmp_path / "a.onnx"))
 
 
+@pytest.mark.slow
 def test_the_command_applies_the_rule_for_foreign_runs_from_any_directory(tmp_path):
     (tmp_path / "mine.py").write_text((ROOT / "ppo_control.py").read_text())
     command = [

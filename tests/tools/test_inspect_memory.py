@@ -56,6 +56,7 @@ def test_principal_components_are_ordered_by_variance():
     assert np.allclose(abs(components), [3, 1, 0])
 
 
+@pytest.mark.slow
 def test_hidden_state_holds_the_velocities_that_the_observation_lacks(run_directory, tmp_path):
     options = inspect_memory.Options(run_directory, episodes=40, out=tmp_path)
     scores = inspect_memory.main(options)
@@ -102,6 +103,7 @@ def save_untrained_agent(script, flags, directory):
     save_checkpoint(content, directory / "checkpoint.pt")
 
 
+@pytest.mark.slow
 def test_multimodal_agent_is_probed_for_an_info_key(tmp_path):
     save_untrained_agent(ppo_multimodal, f"--env-id {__file__}:CueEnv", tmp_path)
     options = inspect_memory.Options(tmp_path, ("cue", "return"), max_steps=3, out=tmp_path)
@@ -112,6 +114,7 @@ def test_multimodal_agent_is_probed_for_an_info_key(tmp_path):
     assert np.array_equal(recording["quantities/return"], recording["step"])
 
 
+@pytest.mark.slow
 def test_a3c_agent_is_recorded_on_atari(tmp_path):
     save_untrained_agent(a3c_shared, "", tmp_path)
     options = inspect_memory.Options(tmp_path, ("lives", "step"), episodes=4, max_steps=3)
@@ -138,6 +141,7 @@ def test_invalid_input_is_rejected(run_directory, tmp_path, settings, flags, mes
         inspect_memory.main(inspect_memory.Options(**defaults | settings), flags)
 
 
+@pytest.mark.slow
 def test_foreign_run_needs_its_env_id_typed(run_directory, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # another user's signing key
     options = inspect_memory.Options(run_directory, episodes=4, max_steps=2)

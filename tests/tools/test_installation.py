@@ -36,6 +36,7 @@ def test_command_has_an_entry_point(command):
     assert function in [node.name for node in statements if isinstance(node, ast.FunctionDef)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", sorted(p.stem for p in ROOT.glob("tools/*.py") if "__main__" in p.read_text("utf-8"))
 )

@@ -45,6 +45,7 @@ def create_groups(directory, run_settings):
     return report.group_runs(runs)
 
 
+@pytest.mark.slow
 def test_runs_that_differ_only_in_seed_form_a_group(tmp_path, capsys):
     runs = tmp_path / "runs"
     write_run(runs / "1", [0] * 10 + [10] * 20, evaluation_return=1, seed=1, num_threads=1)
@@ -151,6 +152,7 @@ def test_score_is_that_of_the_last_episodes_in_a_sorted_file(tmp_path, capsys):
     assert "episodes.csv: a row has more cells" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_long_and_colliding_env_ids_get_distinct_files(tmp_path):
     env_ids = ["a" * 276, "a" * 275 + "b", "é" * 200, "x/y", "x:y", "X/Y"]
     for index, env_id in enumerate(env_ids):

@@ -235,6 +235,7 @@ def test_csv_files_keep_text_as_text_and_numbers_as_numbers(tmp_path):
     assert read_csv(tmp_path / "out/statistics.csv")[1]["Scope"] == row["Environment"]
 
 
+@pytest.mark.slow
 def test_reused_figure_equals_a_new_one(tmp_path):
     write_run(tmp_path, 1e7, env_id="CartPole-v1", script="a" * 200)
     write_run(tmp_path, -3, ["", "", "", ""], env_id="B-v0")

@@ -97,6 +97,7 @@ def request_action(client, run, obs, state, mask=None):
     return np.array(action)[()], result["state"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORY_CASES)
 def test_the_server_takes_the_actions_of_predict(name, server, tmp_path_factory):
     predict, env = partial(request_action, server.client, f"policy_{name}"), CASES[name].make_env()
@@ -104,6 +105,7 @@ def test_the_server_takes_the_actions_of_predict(name, server, tmp_path_factory)
     np.testing.assert_array_equal(collect_actions(predict, env, seed=0), expected)
 
 
+@pytest.mark.slow
 def test_concurrent_clients_get_the_actions_that_they_get_alone(server):
     def compute_actions(predict, seed):
         state, actions = None, []
@@ -119,11 +121,13 @@ def test_concurrent_clients_get_the_actions_that_they_get_alone(server):
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.slow
 def test_sampling_is_on_request(server):
     body = {"run": "recurrent", "obs": OBS, "deterministic": False}
     assert len({server.client.post("/predict", json=body).text for _ in range(8)}) > 1
 
 
+@pytest.mark.slow
 def test_an_evaluation_samples_on_request(server, sac_run):
     def request_return(deterministic):
         body = dict(run="sac", episodes=1, seed=7, deterministic=deterministic)
@@ -135,12 +139,14 @@ def test_an_evaluation_samples_on_request(server, sac_run):
     assert request_return(deterministic=False) != expected
 
 
+@pytest.mark.slow
 def test_the_run_list_says_which_runs_require_a_mask(server):
     runs = server.client.get("/runs").json()["runs"]
     names = {name for name, run in runs.items() if run["requires_action_mask"]}
     assert names == {"policy_ppo_nested", "policy_ppo_atari", "policy_multimodal"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_atari", "multimodal"])
 def test_a_masked_policy_refuses_a_request_without_a_mask(name, server):
     obs, _ = CASES[name].make_env().reset(seed=0)
@@ -150,6 +156,7 @@ def test_a_masked_policy_refuses_a_request_without_a_mask(name, server):
     assert response.status_code == 422 and "trained with action masks" in response.json()["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "fields", "status_code", "message"),
     [
@@ -180,6 +187,7 @@ def test_an_invalid_request_gets_a_4xx_with_its_cause(server, path, fields, stat
     assert response.status_code == status_code and message in response.json()["detail"]
 
 
+@pytest.mark.slow
 def test_malformed_and_chunked_bodies_are_refused(server):
     for content, status_code in [
         ("{", 400),
@@ -191,6 +199,7 @@ def test_malformed_and_chunked_bodies_are_refused(server):
         assert response.status_code == status_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("headers", "status_code"),
     [
@@ -214,6 +223,7 @@ def test_requests_that_a_web_page_could_send_are_refused(server, headers, status
     )
 
 
+@pytest.mark.slow
 def test_an_evaluation_does_not_block_predictions(server):
     (server.directory / "block").touch()
     evaluate = partial(
@@ -244,6 +254,7 @@ def test_a_stopped_evaluation_leaves_no_process(timeout, status_code):
     assert all(map(has_exited, set(psutil.Process().children()) - children))
 
 
+@pytest.mark.slow
 def test_connections_are_limited_and_stalled_ones_are_closed(sac_run):
     headers = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     partial_requests = [
@@ -265,6 +276,7 @@ def test_connections_are_limited_and_stalled_ones_are_closed(sac_run):
         assert client.get("/runs").status_code == 200
 
 
+@pytest.mark.slow
 def test_sighup_during_an_evaluation_leaves_no_process_or_file(sac_run, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     block_path = sac_run.parent / "block"
@@ -284,6 +296,7 @@ def test_sighup_during_an_evaluation_leaves_no_process_or_file(sac_run, tmp_path
     assert not list(tmp_path.glob("tmp*"))
 
 
+@pytest.mark.slow
 def test_a_foreign_format_1_run_needs_its_flags(tmp_path):
     path = ROOT / "tests/fixtures/format1/ppo_control"
     with pytest.raises(UsageError, match="not signed with your key"):

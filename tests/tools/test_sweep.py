@@ -192,6 +192,7 @@ def test_resume_repeats_all_flags_except_init_from(init_flags):
     assert job.build_command()[2:] == ["--num-threads", "1", *flags, "--resume", "."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["-a b'$c", "None"])
 def test_printed_command_works_for_any_output_directory(name, capsys):
     pytest.importorskip("matplotlib")
@@ -233,6 +234,7 @@ def test_summary_omits_unrelated_output(log_text):
     assert line.endswith("cause")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_stop_signal_saves_every_run_with_stdout_closed(start_sweep, signal_name):
     process = start_sweep("--cores 2")
@@ -244,6 +246,7 @@ def test_stop_signal_saves_every_run_with_stdout_closed(start_sweep, signal_name
     assert len(list(Path("out").iterdir())) == 2  # the third seed has not started
 
 
+@pytest.mark.slow
 def test_sweep_under_nohup_completes_after_sighup(start_sweep):
     process = start_sweep("--seeds 1 2 --cores 1", sighup_handler=signal.SIG_IGN)
     wait_for_runs()
@@ -253,6 +256,7 @@ def test_sweep_under_nohup_completes_after_sighup(start_sweep):
     assert process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_sigkill_of_the_sweep_leaves_no_run(start_sweep):
     code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tools import sweep; "
     code += "sweep.KILL_TIMEOUT_SECONDS = 2; sweep.run_cli()"
@@ -264,6 +268,7 @@ def test_sigkill_of_the_sweep_leaves_no_run(start_sweep):
     assert count_checkpoints() == 1  # the other run ignores SIGTERM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signal_name", "send_signal"),
     [("SIGTERM", os.killpg), ("SIGTERM", os.kill), ("SIGUSR2", os.killpg)],
@@ -283,6 +288,7 @@ def test_preempted_slurm_job_is_requeued(start_sweep, start_slurm_job, signal_na
     assert "--resume" in next(Path().glob("out/*/log.txt")).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["cancellation", "exception"])
 def test_unfinished_slurm_job_reports_failure(start_sweep, start_slurm_job, cause):
     process = start_sweep("--seeds 1 --slurm {} -- --fault exception")
@@ -311,6 +317,7 @@ def test_queued_slurm_job_is_not_submitted_again(monkeypatch):
     assert Path("submissions").read_text() == "\n"
 
 
+@pytest.mark.slow
 def test_real_script_is_resumed_and_then_skipped(start_process, capsys):
     script = ROOT / "actor_critic_cartpole.py"
     flags = ["--total-timesteps", "20000", "--eval-episodes", "0", "--device", "cpu"]
@@ -330,6 +337,7 @@ def test_real_script_is_resumed_and_then_skipped(start_process, capsys):
     assert args_path.with_name("log.txt").read_text().count(sweep.LOG_START_PREFIX) == 2
 
 
+@pytest.mark.slow
 def test_a2c_gets_threads_and_a3c_workers():
     script_help = sweep.read_script_help(ROOT / "a3c_shared.py")
     for flags, expected in [
@@ -353,6 +361,7 @@ tyro.cli(Args)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
@@ -372,6 +381,7 @@ def test_core_budget_follows_the_flags_of_the_script(source, expected, monkeypat
     assert command[2:4] == [expected, "3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("digest", "has_warning"), [("aa", False), ("bb", True)])
 def test_sweep_warns_of_runs_on_an_edited_environment(digest, has_warning, capsys):
     for seeds, env_digest in [([1], "aa"), ([1, 2], digest)]:

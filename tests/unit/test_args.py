@@ -27,6 +27,7 @@ def test_explicit_flag_overrides_the_preset_even_when_it_equals_the_default():
     assert (args.num_envs, args.num_steps) == (ppo_atari.Args.num_envs, 128)
 
 
+@pytest.mark.slow
 def test_explicit_overrides_saved_and_saved_overrides_preset(saved_run, monkeypatch):
     monkeypatch.setattr("common.args.select_precision", lambda device: "bfloat16")
     args = parse_flags(ppo_atari, f"--resume {saved_run} --gamma 0.7")
@@ -46,6 +47,7 @@ def test_resuming_refuses_another_network_or_environment(saved_run, flag):
         parse_flags(ppo_atari, f"--resume {saved_run} {flag}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -27,6 +27,7 @@ def run_first_episode(envs, action):
     return step
 
 
+@pytest.mark.slow
 def test_timeout_is_a_truncation_with_a_valid_final_frame():
     _, reward, terminated, truncated, info = run_first_episode(make_doom_envs("VizdoomBasic-v1"), 0)
     assert [episode[:3] for episode in info["episodes"]] == [(0, -300, 75)]
@@ -34,6 +35,7 @@ def test_timeout_is_a_truncation_with_a_valid_final_frame():
     assert info["final_obs"][..., -1].std() > 10
 
 
+@pytest.mark.slow
 def test_termination_is_reported_and_reward_settings_reach_the_engine():
     envs = make_doom_envs("vizdoom.gymnasium_wrapper:VizdoomDefendCenter-v1", death_penalty=7)
     _, reward, terminated, truncated, info = run_first_episode(envs, 0)
@@ -41,6 +43,7 @@ def test_termination_is_reported_and_reward_settings_reach_the_engine():
     assert info["final_obs"][..., -1].any()
 
 
+@pytest.mark.slow
 def test_custom_scenario_leaves_no_file_in_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(Path(vizdoom.scenarios_path, "basic.wad"), "mine.wad")
@@ -78,6 +81,7 @@ def test_engine_directory_exists_before_the_engines_start():
     assert not directories[0].exists()
 
 
+@pytest.mark.slow
 def test_engines_start_at_the_first_reset_and_exit_on_close():
     before = set(psutil.Process().children())
     with build_agent(ppo_atari, "--env-id VizdoomBasic-v1", num_envs=3)[1] as envs:

@@ -12,6 +12,7 @@ from common.envs.masks import flatten_mask
 from common.errors import UsageError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "sticky"),
     [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0), ("SpaceInvaders-v0", 0.25)],
@@ -25,6 +26,7 @@ def test_atari_ids_skip_frames_once_and_keep_their_sticky_actions(env_id, sticky
     assert envs.description.endswith(f"sticky actions {sticky}")
 
 
+@pytest.mark.slow
 def test_sticky_actions_reach_the_emulator():
     def collect_frames(env_id):
         _, envs, _ = build_agent(ppo_atari, f"--env-id {env_id}")
@@ -35,6 +37,7 @@ def test_sticky_actions_reach_the_emulator():
     assert not np.array_equal(collect_frames("ALE/Pong-v5"), collect_frames("PongNoFrameskip-v4"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["", get_toy_flags("Cue", pixels=True)])
 @pytest.mark.parametrize(("colour", "channels"), [("--grayscale", 1), ("--no-grayscale", 3)])
 def test_frames_stack_oldest_first_after_zeros(env, colour, channels):
@@ -48,6 +51,7 @@ def test_frames_stack_oldest_first_after_zeros(env, colour, channels):
     assert np.array_equal(second[..., :-channels], first[..., channels:])
 
 
+@pytest.mark.slow
 def test_rendered_atari_frame_matches_the_observation():
     args = parse_flags(ppo_atari, "--env-id ALE/Breakout-v5")
     envs = make_envs(args, 2, render=True)
@@ -81,6 +85,7 @@ def test_mask_parts_must_match_their_choices(space):
         flatten_mask(space, ([1, 0, 0], [1, 1]))
 
 
+@pytest.mark.slow
 def test_evaluation_envs_equal_training_envs_and_skip_finished_ones():
     args = ppo_atari.Args(env_id="ALE/Breakout-v5", num_threads=2, device="cpu")
     is_running, rng = np.array([True, False, True]), np.random.default_rng(0)

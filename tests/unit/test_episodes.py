@@ -45,7 +45,7 @@ def test_variant_is_read_and_resumed_like_the_clean_file(name, tmp_path):
     np.testing.assert_array_equal(table["return"], [-1.5, 7, 3, 2])
     np.testing.assert_array_equal(table["Coins"], [np.nan, 2, 1, 4])
     with Logger(tmp_path, 16, 32, ["Coins"]) as logger:
-        logger.log_episode(Episode(0, 5.0, 8, {"Coins": 6.0}), 24, 2)
+        logger.log_episodes([Episode(0, 5.0, 8, {"Coins": 6.0})], 24, 2)
     assert path.read_text() == CLEAN + "24,2.000,5.0,8,6.0\n"
 
 

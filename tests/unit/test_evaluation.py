@@ -22,6 +22,7 @@ def test_short_episodes_are_not_favoured():
     assert evaluate_policy(agent, args)["mean"] == 5.5
 
 
+@pytest.mark.slow
 def test_episodes_differ_but_repeat_with_the_seed():
     args, _, agent = build_agent(ppo_control, "--env-id Pendulum-v1 --eval-episodes 20 --greedy")
     returns = evaluate_policy(agent, args)["returns"]
@@ -44,12 +45,14 @@ def test_endless_episode_is_truncated():
     assert result["mean"] == 50
 
 
+@pytest.mark.slow
 def test_episode_ends_when_the_policy_never_fires():
     args, _, agent = build_agent(ppo_atari, "--env-id ALE/Breakout-v5 --eval-episodes 2")
     agent.act = lambda obs: torch.zeros(len(obs), dtype=torch.long)
     assert max(evaluate_policy(agent, args)["lengths"]) < 1000
 
 
+@pytest.mark.slow
 def test_video_frames_differ_and_are_not_held_in_memory(tmp_path):
     args, _, agent = build_agent(
         ppo_atari, "--eval-episodes 1 --eval-max-steps 300 --capture-video"
@@ -95,6 +98,7 @@ def test_an_env_that_cannot_render_is_refused_before_training(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_evaluating_on_another_environment(tmp_path):
     run_script(ppo_control, f"{get_toy_flags('Counter')} --total-timesteps 1 --run-dir {tmp_path}")
     run_script(

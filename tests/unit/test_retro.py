@@ -132,6 +132,7 @@ def test_invalid_level_list_names_the_line(text, message, tmp_path):
         find_levels(str(tmp_path / "l.csv"), {})
 
 
+@pytest.mark.slow
 def test_lost_life_is_terminal_only_for_the_learner():
     _, envs, _ = build_agent(ppo_atari, "--env-id Airstriker-Genesis")
     with envs:
@@ -145,6 +146,7 @@ def test_lost_life_is_terminal_only_for_the_learner():
     assert info["episodes"][0].score >= 20 * sum(rewards)
 
 
+@pytest.mark.slow
 def test_levels_of_different_games_and_lengths_get_equal_steps(levels, tmp_path, monkeypatch):
     original = Path(retro.data.get_romfile_path(AIRSTRIKER)).parent
     shutil.copytree(original, tmp_path / "Copy-Genesis-v0")
@@ -171,6 +173,7 @@ def test_levels_of_different_games_and_lengths_get_equal_steps(levels, tmp_path,
     assert len({screens[0], screens[1], screens[2]}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [b"junk", gzip.compress(b"junk", mtime=0)])
 def test_corrupted_state_is_refused_at_startup(content, tmp_path):
     (tmp_path / "x.state").write_bytes(content)
@@ -178,6 +181,7 @@ def test_corrupted_state_is_refused_at_startup(content, tmp_path):
         find_levels(AIRSTRIKER, {"state": str(tmp_path / "x.state")})
 
 
+@pytest.mark.slow
 def test_first_emulator_runs_in_process_and_is_isolated_from_later_ones(levels):
     def collect_frames(envs):
         return [envs.step(np.array([3 * (t % 2)]))[0].tobytes() for t in range(40)]
@@ -191,4 +195,4 @@ def test_first_emulator_runs_in_process_and_is_isolated_from_later_ones(levels):
             )
             expected = collect_frames(second)
         assert collect_frames(first) == expected and len(set(expected)) > 10
-    assert not RetroEnv.resident
+    assert not RetroEnv.emulator_owners

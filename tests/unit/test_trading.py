@@ -159,6 +159,7 @@ def test_too_few_rows_are_reported(write_prices):
         trading.Trading(write_prices(PRICES[:22]))
 
 
+@pytest.mark.slow
 def test_command_line_prints_returns_or_one_error_line(write_prices, monkeypatch):
     command = [sys.executable, trading.__file__, write_prices()]
     output = subprocess.check_output(command, text=True, timeout=120)

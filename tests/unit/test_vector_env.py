@@ -18,6 +18,7 @@ def test_no_transition_spans_a_reset():
     assert pairs == [(0, 1), (1, 2), (2, 3)] * 2
 
 
+@pytest.mark.slow
 def test_score_covers_the_whole_game_and_the_learner_gets_clipped_rewards():
     _, envs, _ = build_agent(ppo_atari, "--env-id SpaceInvadersNoFrameskip-v4")
     envs.reset(seed=0)
@@ -39,6 +40,7 @@ def test_score_covers_the_whole_game_and_the_learner_gets_clipped_rewards():
     assert sum(raw) > sum(clipped) == np.count_nonzero(raw)
 
 
+@pytest.mark.slow
 def test_breakout_continues_and_fires_after_a_lost_life():
     _, envs, _ = build_agent(ppo_atari, "--env-id BreakoutNoFrameskip-v4")
     envs.reset(seed=0)
