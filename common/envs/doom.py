@@ -201,10 +201,8 @@ def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> DoomVec
 
     def make_adapter() -> EnvAdapter:
         kwargs = settings | dict(config.env_kwargs)
-        if str(spawn := kwargs.get("spawn")) in MAZE_SPAWNS:
-            kwargs = (
-                {"available_buttons": MAZE_BUTTONS} | kwargs | {"spawn": MAZE_SPAWNS[str(spawn)]}
-            )
+        if "MyWayHome" in config.env_id and (spawn := str(kwargs.get("spawn"))) in MAZE_SPAWNS:
+            kwargs = {"available_buttons": MAZE_BUTTONS} | kwargs | {"spawn": MAZE_SPAWNS[spawn]}
         has_tv = kwargs.pop("noisy_tv", False)
         env: gym.Env = DoomEnv(scenario, frame_skip, kwargs)
         env = NoisyTV(env) if has_tv else env

@@ -31,7 +31,8 @@ def validate_procgen_kwargs(env_id: str, env_kwargs: dict[str, Any]) -> None:
     if "distribution_mode" in env_kwargs:
         mode = MODE_NAMES.get(str(env_kwargs["distribution_mode"]), "")
     require(
-        game.islower()
+        not env_kwargs.keys() & {"env_name", "distribution_mode"}  # the pool checks the id itself
+        or game.islower()
         and PROCGEN_ID.fullmatch(f"envpool:{game.title()}{mode}-v0")
         and f"{game.title()}{mode}-v0" in import_extra("envpool").list_all_envs(),
         "Procgen has no such game and mode; drop env_name and distribution_mode from --env-kwargs",

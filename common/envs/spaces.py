@@ -74,10 +74,11 @@ def require_same_spaces(checkpoint: dict[str, Any], envs: Any, is_init_from: boo
 
 
 def require_actions(space: gym.Space, kind: type[Box] | type[Discrete]) -> None:
-    """Refuses another kind of action space, and a Box without finite bounds."""
+    """Refuses another kind of action space, an unbounded Box, and a Discrete with an offset."""
     is_valid = isinstance(space, kind) and (not isinstance(space, Box) or space.is_bounded())
     name = "a Box with finite bounds" if kind is Box else "Discrete"
     require(is_valid, f"these actions are not {name}; use ppo_control.py")
+    require(getattr(space, "start", 0) == 0, f"{space} must start at 0; use make_envs or a wrapper")
 
 
 def is_image(space: gym.Space) -> bool:
