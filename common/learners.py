@@ -11,7 +11,7 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from .envs import make_envs
-from .errors import DivergenceError, UsageError
+from .errors import DivergenceError, UsageError, require
 from .processes import (
     block_stop_signals,
     describe_exit,
@@ -76,6 +76,10 @@ class LearnerPool(ExitStack):
         self, run: Run, worker_count: int | None, function: Callable[..., None], *shared: Any
     ) -> None:
         super().__init__()
+        require(
+            run.envs is run.envs.unwrapped,
+            "a wrapper around `envs` would not reach the workers; wrap their own in run_worker",
+        )
         worker_count, args = select_worker_count(worker_count), copy.copy(run.args)
         # A fork would deadlock the emulator's threads, and Windows has none.
         context = torch.multiprocessing.get_context("spawn")

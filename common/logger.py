@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -21,6 +22,7 @@ from .envs.vector import Episode
 from .episodes import COLUMNS, read_episodes
 
 PRINT_INTERVAL_SECONDS = 10
+MAX_EVENTS_PER_STEP = 16  # more episodes get one event with their means, since events are slow
 
 
 class ProgressBar(tqdm):
@@ -84,20 +86,30 @@ class Logger(ExitStack):
             file.write(b"".join(format_row(*row, *padding) for row in rows))
         self.csv = self.csv_path.open("ab", buffering=0)
 
-    def log_episode(self, episode: Episode, step: int, seconds: float) -> None:
-        metrics = episode.metrics
-        if "success_rate" in self.columns:  # some environments report only their successes
-            metrics = {"success_rate": 0.0} | metrics
-        elif "success_rate" in metrics:
+    def log_episodes(self, episodes: list[Episode], step: int, seconds: float) -> None:
+        if "success_rate" not in self.columns and any(
+            "success_rate" in episode.metrics for episode in episodes
+        ):
             self.csv.close()
             self.rewrite_csv(["success_rate"], step)
         while self.missing_keys:  # a misspelt key is reported once
-            if (key := self.missing_keys.pop()) not in metrics:
+            if (key := self.missing_keys.pop()) not in episodes[0].metrics:
                 self.bar.write(f"--info-keys: the first episode ended without {key!r} in its info")
-        values = [metrics.get(name, math.nan) for name in self.columns[len(COLUMNS) :]]
-        self.csv.write(format_row(step, seconds, episode.score, episode.length, *values))
-        scalars = metrics | {"episodic_return": episode.score, "episodic_length": episode.length}
-        self.log_scalars({f"charts/{name}": value for name, value in scalars.items()}, step)
+        # Some environments report only their successes.
+        defaults = {"success_rate": 0.0} if "success_rate" in self.columns else {}
+        rows, events = [], []
+        for _, score, length, metrics in episodes:
+            events.append(
+                defaults | metrics | {"episodic_return": score, "episodic_length": length}
+            )
+            values = [events[-1].get(name, math.nan) for name in self.columns[len(COLUMNS) :]]
+            rows.append(format_row(step, seconds, score, length, *values))
+        self.csv.write(b"".join(rows))
+        if len(events) > MAX_EVENTS_PER_STEP:
+            names = dict.fromkeys(name for event in events for name in event)
+            events = [{name: fmean(x[name] for x in events if name in x) for name in names}]
+        for event in events:
+            self.log_scalars({f"charts/{name}": value for name, value in event.items()}, step)
 
     def show_progress(self, step: int, steps_per_second: float, mean_return: float) -> None:
         """Updates the bar on a terminal, and otherwise prints a line at intervals."""

@@ -130,7 +130,7 @@ class Run:
                 raise UsageError(f"cannot write in {self.directory}: {error.strerror}") from None
             if args.resume:
                 self.restore_checkpoint(args.resume)
-            self.step = self.previous_step = self.progress.step
+            self.step = self.previous_step = self.iteration_step = self.progress.step
             self.initial_progress, self.evaluated_step = self.progress, self.step
             self.recent_returns = deque(self.progress.recent, RETURN_WINDOW)
             self.logged_step = -LOG_INTERVAL_STEPS
@@ -244,6 +244,7 @@ class Run:
                 target.load_state_dict(state)
 
     def should_continue(self) -> bool:
+        self.iteration_step = self.step
         return self.step < self.args.total_timesteps and not self.should_stop()
 
     def should_stop(self) -> bool:
@@ -267,7 +268,7 @@ class Run:
         return initial_value * (self.remaining_fraction if is_enabled else 1)
 
     def get_crossed_intervals(self, interval: int) -> range:
-        """The indices of the intervals of that many steps that the last record_steps completed."""
+        """The indices of the intervals of that many steps that this loop iteration completed."""
         return range(self.previous_step // interval, self.step // interval)
 
     def limit_warmup(self, learning_starts: int) -> int:
@@ -283,10 +284,11 @@ class Run:
 
     def record_steps(self, step_count: int, episodes: list[Episode]) -> None:
         """Advances the step count, and logs the episodes that ended on those steps."""
-        self.previous_step, self.step = self.step, self.step + step_count
+        self.previous_step, self.step = self.iteration_step, self.step + step_count
         seconds = time.perf_counter() - self.start_time
+        if episodes:
+            self.logger.log_episodes(episodes, self.step, seconds)
         for episode in episodes:
-            self.logger.log_episode(episode, self.step, seconds)
             self.recent_returns.append(episode.score)
             self.is_stop_requested |= self.has_reached_target(self.recent_returns)
         start = self.initial_progress

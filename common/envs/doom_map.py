@@ -37,7 +37,7 @@ class VisitMap(nn.Module):
             run.logger.log_scalars({"charts/cells_visited": len(cells)}, run.step)
             self.counts[tuple(zip(*cells, strict=True))] += 1
             cells.clear()
-        if run.get_crossed_intervals(DRAW_INTERVAL_STEPS):
+        if run.step % DRAW_INTERVAL_STEPS < len(self.episode_cells):  # this step reached a multiple
             self.save_image(run)
 
     def save_image(self, run: Run) -> None:

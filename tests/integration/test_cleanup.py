@@ -21,6 +21,8 @@ import dqn_rainbow
 import ppo_atari
 import ppo_retro
 
+pytestmark = pytest.mark.slow
+
 DOOM = ("vizdoom", """--env-id VizdoomBasic-v1 --env-kwargs '{"episode_timeout": 20}'""")
 RETRO = ("stable_retro", """--env-id Airstriker-Genesis --env-kwargs '{"max_steps": 5}'""")
 

@@ -23,11 +23,13 @@ LOAD_EXAMPLE, CAPSULE_EXAMPLE = re.findall(
 )
 
 
+@pytest.mark.slow
 def test_example_pong_agent_wins(tmp_path):
     run_script(ppo_atari, f"--evaluate {ROOT}/examples/pong --eval-episodes 1 --run-dir {tmp_path}")
     assert read_evaluation(tmp_path)["mean"] > 10
 
 
+@pytest.mark.slow
 def test_load_example_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}
@@ -35,6 +37,7 @@ def test_load_example_runs(monkeypatch):
     assert names["score"] > 0
 
 
+@pytest.mark.slow
 def test_the_capsule_network_trains_and_evaluates(tmp_path, monkeypatch):
     pytest.importorskip("vizdoom")
     (tmp_path / "capsules.py").write_text(CAPSULE_EXAMPLE)

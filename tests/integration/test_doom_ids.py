@@ -11,6 +11,8 @@ import ppo_atari
 from common.envs import make_envs
 from common.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("vizdoom.gymnasium_wrapper")
 
 

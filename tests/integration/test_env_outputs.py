@@ -61,6 +61,7 @@ def assert_identical_results(first, second):
     assert first.evaluation["returns"] == second.evaluation["returns"]
 
 
+@pytest.mark.slow
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
 def test_reused_observation_array_does_not_change_the_run(script, tmp_path):
     assert_identical_results(
@@ -69,6 +70,7 @@ def test_reused_observation_array_does_not_change_the_run(script, tmp_path):
     )
 
 
+@pytest.mark.slow
 @parametrize_scripts(VECTOR_SCRIPTS)
 @pytest.mark.parametrize("units", [dict(scale=1e-7), dict(offset=1.7e9), dict(scale=1e12)], ids=str)
 def test_observations_may_have_any_units(script, units, tmp_path):
@@ -103,6 +105,7 @@ def test_instance_that_is_already_open_is_refused(script, is_wrapped, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
 def test_one_instance_serves_training_and_then_evaluation(script, tmp_path):
     env = MatchCue(**get_space_kwargs(script))
@@ -124,6 +127,7 @@ def test_lossy_dtype_is_refused_with_both_dtypes(script, tmp_path):
         train_tiny(script, tmp_path, "WrongDtype")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_largest_finite_action_bounds_are_treated_as_infinite(dtype, tmp_path):
     assert_identical_results(
@@ -160,10 +164,12 @@ def test_pixel_script_refuses_a_category_grid(script, grid, tmp_path):
         train_tiny(script, tmp_path, "CategoryGrid", grid)
 
 
+@pytest.mark.slow
 def test_ppo_control_solves_a_category_grid(tmp_path):
     assert train_to_convergence(ppo_control, tmp_path, "CategoryGrid", {}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "source"),
     [
@@ -187,6 +193,7 @@ def test_spaces_of_different_envs_have_different_seeds():
     assert len(set(obs.argmax(1))) > 1
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_run_holds_at_most_num_envs_instances(script, tmp_path):
     settings = dict(num_envs=1, eval_episodes=3)
@@ -196,6 +203,7 @@ def test_run_holds_at_most_num_envs_instances(script, tmp_path):
     assert LimitedInstances.open_count == 0
 
 
+@pytest.mark.slow
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
 def test_eval_every_needs_one_more_instance_and_checks_at_the_start(script, tmp_path):
     settings = dict(num_envs=2, eval_every=64, eval_episodes=3)
@@ -205,6 +213,7 @@ def test_eval_every_needs_one_more_instance_and_checks_at_the_start(script, tmp_
     train_tiny(script, tmp_path, "LimitedInstances", dict(limit=3), **settings)
 
 
+@pytest.mark.slow
 @parametrize_scripts([ppo_control, ppo_atari])
 def test_unusual_infos_and_reward_types_do_not_change_the_run(script, tmp_path):
     expected = train_tiny(script, tmp_path / "expected")
@@ -234,6 +243,7 @@ def test_api_violation_is_reported_in_one_line(script, name, message, tmp_path):
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_api_violation_in_an_a3c_worker_is_reported_in_one_line(tmp_path):
     with pytest.raises(UsageError, match="terminated, truncated"):
         train_tiny(a3c_shared, tmp_path, "FourValueStep")
@@ -255,6 +265,7 @@ def test_unknown_constructor_argument_is_reported_in_one_line(tmp_path):
         train_tiny(ppo_control, tmp_path, env_kwargs=dict(horizons=5))
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_env_exception_saves_the_last_finished_update(script, tmp_path):
     with pytest.raises(Exception, match="simulator failure"):

@@ -69,6 +69,7 @@ def test_time_limit_truncates_without_terminating(name):
     assert truncated[:, 0].tolist() == [False, True, False, True] and not terminated.any()
 
 
+@pytest.mark.slow
 def test_success_rate_and_info_keys_are_logged(tmp_path):
     flags = f"--env-id envpool:FetchReach-v4 --info-keys distance {SHORT_RUN} --run-dir {tmp_path}"
     evaluation = run_script(ppo_control, flags).evaluation
@@ -76,6 +77,7 @@ def test_success_rate_and_info_keys_are_logged(tmp_path):
     assert {"distance", "success_rate"} <= read_episodes(tmp_path)[0].keys()
 
 
+@pytest.mark.slow
 def test_evaluation_repeats_and_records_a_video(tmp_path):
     flags = f"--env-id envpool:CartPole-v1 {SHORT_RUN} --capture-video --run-dir {tmp_path}"
     expected = run_script(ppo_control, flags).evaluation["returns"]
@@ -92,6 +94,7 @@ def test_action_masks_come_from_the_info():
         assert envs.action_mask.shape == (3, 6) and not envs.action_mask.all()
 
 
+@pytest.mark.slow
 def test_channel_first_images_keep_their_pixels():
     flags = "--screen-size 64 --no-grayscale --frame-stack 1"
     with open_envs("StarpilotEasy-v0", flags, ppo_atari, num_envs=1) as envs:

@@ -9,11 +9,13 @@ from common.envs import make_envs
 from examples.camera_robot import CameraRobot
 
 
+@pytest.mark.slow
 def test_corridor_is_learned(tmp_path):
     flags = "--env-id examples.corridor:Corridor-v0 --total-timesteps 10000 --greedy"
     assert train_and_score(actor_critic_cartpole, flags, tmp_path) == -7
 
 
+@pytest.mark.slow
 def test_robot_hand_observes_only_the_joint_angles():
     envpool = pytest.importorskip("envpool")
     flags = "--env-id envpool:HandReachDense-v3 --env-wrappers examples.robot_hand:KeepJointAngles"
@@ -24,6 +26,7 @@ def test_robot_hand_observes_only_the_joint_angles():
     np.testing.assert_array_equal(native_obs["observation"][:, 48:], native_obs["achieved_goal"])
 
 
+@pytest.mark.slow
 def test_robot_hand_trains_after_the_software_renderer_has_loaded(tmp_path):
     """A new process, since the crash depends on the order in which libraries are loaded."""
     pytest.importorskip("envpool")

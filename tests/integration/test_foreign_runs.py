@@ -89,6 +89,7 @@ def test_editing_a_signed_run_invalidates_its_signature(tmp_path):
         parse_flags(ppo_control, "--evaluate run")
 
 
+@pytest.mark.slow
 @parametrize_scripts([script for script in ENV_ID_SCRIPTS if script.__name__ != "a3c_shared"])
 def test_only_the_owner_opens_a_run_without_flags(script, tmp_path, monkeypatch):
     expected = train_tiny(script, tmp_path / "run").evaluation["returns"]
@@ -104,6 +105,7 @@ def test_only_the_owner_opens_a_run_without_flags(script, tmp_path, monkeypatch)
     assert run_script(script, flags).evaluation["returns"] == expected
 
 
+@pytest.mark.slow
 def test_foreign_run_on_a_built_in_id_needs_no_flag(tmp_path, monkeypatch):
     run_script(ppo_control, format_flags(get_tiny_settings(ppo_control, run_dir="run")))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "other_user"))

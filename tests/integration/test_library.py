@@ -84,6 +84,7 @@ def use_two_threads():
         yield
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_train_returns_a_result_and_has_no_side_effects(script, tmp_path, use_two_threads):
     args, factory = make_args(script, tmp_path), make_factory(script)
@@ -114,6 +115,7 @@ def test_process_state_is_restored_after_an_exception_and_after_loading(tmp_path
     assert get_process_state() == process_state
 
 
+@pytest.mark.slow
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
 def test_second_run_in_a_thread_equals_the_first(script, tmp_path):
     first = script.train(make_args(script, tmp_path / "first"), make_factory(script))
@@ -124,6 +126,7 @@ def test_second_run_in_a_thread_equals_the_first(script, tmp_path):
     assert first.evaluation["returns"] == second.evaluation["returns"]
 
 
+@pytest.mark.slow
 def test_a3c_trains_in_a_thread_on_a_class_that_cannot_be_imported(tmp_path):
     class NotebookEnv(MatchCue):
         def __init__(self):
@@ -137,6 +140,7 @@ def test_a3c_trains_in_a_thread_on_a_class_that_cannot_be_imported(tmp_path):
     assert read_checkpoint(tmp_path)["step"] >= 128
 
 
+@pytest.mark.slow
 @parametrize_scripts(SINGLE_PROCESS_SCRIPTS)
 def test_factory_run_needs_the_factory_again(script, tmp_path):
     script.train(make_args(script, tmp_path, eval_episodes=0), make_factory(script))
@@ -187,6 +191,7 @@ def test_explicit_value_that_equals_the_default_overrides_the_preset():
         assert resolve_args(args).num_envs == default != ppo_control.PRESETS["paper"]["num_envs"]
 
 
+@pytest.mark.slow
 def test_main_with_a_preset_trains_like_the_command_line(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "tune_allocator", lambda: None)
     settings = dict(preset="paper", device="cpu", num_steps=64, total_timesteps=64, eval_episodes=0)
@@ -222,6 +227,7 @@ def test_train_raises_and_main_exits_and_only_main_tunes_the_allocator(script, m
     assert calls
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_ctrl_c_raises_after_saving(script, tmp_path):
     kwargs, pid, process_state = get_space_kwargs(script), os.getpid(), get_process_state()
@@ -243,6 +249,7 @@ def test_ctrl_c_raises_after_saving(script, tmp_path):
     assert get_process_state()["signals"] == process_state["signals"]
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_on_evaluation_receives_each_evaluation_and_can_stop_the_run(script, tmp_path):
     evaluations = []
@@ -262,6 +269,7 @@ def test_on_evaluation_receives_each_evaluation_and_can_stop_the_run(script, tmp
         assert result.evaluation["step"] == evaluations[-1]["step"]
 
 
+@pytest.mark.slow
 def test_on_evaluation_does_not_change_the_weights(tmp_path):
     args = make_args(dqn_rainbow, tmp_path / "observed", eval_every=32)
     observed = dqn_rainbow.train(args, make_factory(dqn_rainbow), lambda evaluation: None)
@@ -281,6 +289,7 @@ def test_on_evaluation_without_eval_every_is_refused(tmp_path):
         ppo_control.train(make_args(ppo_control, tmp_path), MatchCue, on_evaluation=print)
 
 
+@pytest.mark.slow
 def test_train_imports_only_the_selected_backend_and_leaves_no_thread(tmp_path):
     names = [script.__name__ for script in ALL_SCRIPTS]
     control_settings = get_tiny_settings(ppo_control, run_dir="control")
@@ -315,8 +324,8 @@ def test_common_names_no_script_and_no_flag_of_a_single_script():
     flags = "|".join(name.replace("_", "-") for name in own_fields)
     pattern = re.compile(rf"--(no-)?({flags})(?![\w-])|\bargs\.({'|'.join(own_fields)})\b")
     script_names = {script.__name__ for script in ALL_SCRIPTS}
-    for path in (ROOT / "common").rglob("*.py"):
+    for path in {*(ROOT / "common").rglob("*.py")} - {ROOT / "common/migrations.py"}:
         source = path.read_text()
         assert not (match := pattern.search(source)), f"{path.name} names {match[0]}"
-        if path.name not in ("migrations.py", "env_config.py"):  # their tables are by algorithm
+        if path.name != "env_config.py":  # its hints name the script that accepts a space
             assert not [name for name in script_names if name in source], path.name

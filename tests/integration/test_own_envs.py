@@ -158,6 +158,7 @@ def list_episodes(result):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["user_env", "user_env.py"])
 def test_unregistered_class_and_factory_train_and_evaluate(source):
     """The class has the name of a registered environment, which must not replace it."""
@@ -167,6 +168,7 @@ def test_unregistered_class_and_factory_train_and_evaluate(source):
     assert train(f"--env-id {source}:make_env").evaluation["mean"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -189,6 +191,7 @@ def test_env_digest_changes_with_the_source_file(flags, tmp_path):
     assert train_and_read_digest("--resume first --total-timesteps 160") == mixed
 
 
+@pytest.mark.slow
 def test_env_digest_covers_a_factorys_class_but_not_gymnasiums():
     assert read_settings(train("--run-dir own", Cue).run_directory)["env_digest"]
     assert read_settings(train("--env-id CartPole-v1").run_directory)["env_digest"] is None
@@ -251,6 +254,7 @@ def test_transposed_frame_encodes_like_its_copy(grayscale):
     np.testing.assert_array_equal(encode(frame), encode(frame.copy()))
 
 
+@pytest.mark.slow
 def test_from_pixels_observes_the_rendered_frame():
     flags = "--env-id support.toy_envs:Cue --from-pixels --screen-size 48 --frame-stack 1"
     with make_envs(parse_flags(ppo_atari, f"{flags} --no-grayscale"), 2) as envs:
@@ -382,6 +386,7 @@ def test_mask_that_would_be_misread_is_refused(mask, message):
         train("", lambda: ReplaceMask(MaskedEnv()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
@@ -409,6 +414,7 @@ def test_every_file_of_a_masked_run_needs_the_mask_in_predict(script, flags, tmp
             policy.predict_batch([obs, obs], None, [info["action_mask"], None])
 
 
+@pytest.mark.slow
 def test_run_that_ignored_the_masks_needs_none_in_predict():
     train("--env-id Taxi-v4 --eval-episodes 0 --run-dir masked")
     directory = train("--init-from masked --no-action-masks").run_directory
@@ -423,6 +429,7 @@ def test_script_without_masks_needs_no_action_masks():
             train("--no-action-masks", MaskedEnv, script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "worker_counts"),
     [(ppo_control, (1, 3, 9)), (ppo_atari, (2,))],
@@ -460,6 +467,7 @@ def hang_with_gil():
     re.match(r"(a+)+$", "a" * 100 + "b")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="uses fork and rlimits")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(
@@ -496,6 +504,7 @@ def is_live_member(process, group_ids):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--env-workers 2"])
 def test_metrics_reach_the_csv_tensorboard_and_eval_json(flags):
     result = train(f"--info-keys energy --eval-every 64 --eval-episodes 16 {flags}", MetricsEnv)
@@ -508,6 +517,7 @@ def test_metrics_reach_the_csv_tensorboard_and_eval_json(flags):
     assert {f"{x}/{y}" for x in ("charts", "eval") for y in ("energy", "success_rate")} <= {*tags}
 
 
+@pytest.mark.slow
 def test_resume_with_new_info_keys_adds_a_column():
     directory = train("", MetricsEnv).run_directory
     for total, keys in [(192, ("energy",)), (288, ())]:

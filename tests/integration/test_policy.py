@@ -62,6 +62,7 @@ def compiled_graphs(monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_predict_takes_the_actions_of_greedy_evaluation(name, tmp_path, tmp_path_factory):
     case, run_directory = CASES[name], get_case_run(name, tmp_path_factory)
@@ -77,6 +78,7 @@ def test_predict_takes_the_actions_of_greedy_evaluation(name, tmp_path, tmp_path
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_trace_compiles_and_takes_the_same_actions(name, tmp_path_factory, compiled_graphs):
     policy = load_case_policy(name, tmp_path_factory)
@@ -88,6 +90,7 @@ def test_trace_compiles_and_takes_the_same_actions(name, tmp_path_factory, compi
     assert compiled_graphs
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_generated_code_takes_the_same_actions(tmp_path_factory):
     expected, actual = (
@@ -115,7 +118,7 @@ def test_predict_batch_equals_predict_on_each_row(name, tmp_path_factory):
     masks = [info.get("action_mask") for info in infos]
     if name == "ppo_nested":  # a row without one uses the mask in its observation
         masks[1] = None
-    states = [policy.predict(rows[1])[1], policy.predict(rows[2])[1], None]
+    states = [*(policy.predict(rows[i], None, masks[i])[1] for i in (1, 2)), None]
     space = env.observation_space
     for batch in (list(rows), rows, concatenate(space, rows, create_empty_array(space, 3))):
         actions, next_states = policy.predict_batch(batch, states, tuple(masks))
@@ -128,6 +131,7 @@ def test_predict_batch_equals_predict_on_each_row(name, tmp_path_factory):
         policy.predict_batch(list(rows), states[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [True, False])
 def test_threads_share_a_policy_and_inputs_are_unchanged(trace, tmp_path_factory, compiled_graphs):
     policy = load_case_policy("a3c", tmp_path_factory, trace=trace)
@@ -150,6 +154,7 @@ def test_threads_share_a_policy_and_inputs_are_unchanged(trace, tmp_path_factory
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.slow
 def test_only_sampling_uses_the_callers_rng(tmp_path_factory):
     def get_process_state():
         rng_states = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
@@ -171,6 +176,7 @@ def test_only_sampling_uses_the_callers_rng(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_atari_frames_equal_the_ales(tmp_path):
     policy = load_policy(ROOT / "examples/pong", ppo_atari.Agent)
     kwargs = dict(noop_max=0, use_fire_reset=False, img_height=56, img_width=56, num_threads=1)
@@ -185,6 +191,7 @@ def test_atari_frames_equal_the_ales(tmp_path):
         screen = np.maximum(*[env.step(action)[0] for _ in range(4)][-2:])
 
 
+@pytest.mark.slow
 def test_loading_imports_no_simulator_and_no_module_that_the_checkpoint_names(tmp_path):
     train_briefly(ppo_atari, PPO, tmp_path / "run")
     checkpoint = read_checkpoint(tmp_path / "run")
@@ -205,6 +212,7 @@ def test_loading_imports_no_simulator_and_no_module_that_the_checkpoint_names(tm
     assert int(output) in range(6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "task"), [(ppo_atari, "CoinrunEasy-v0"), (ppo_control, "MiniGrid-DoorKey-5x5-v0")]
 )

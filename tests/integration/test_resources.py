@@ -87,6 +87,7 @@ def test_ddpg_refuses_a_camera_observation(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", CGROUP_LAYOUTS)
 def test_cgroup_limits_bound_the_memory_and_the_cores(layout, tmp_path, monkeypatch):
     membership, files = CGROUP_LAYOUTS[layout]
@@ -106,6 +107,7 @@ def test_cgroup_limits_bound_the_memory_and_the_cores(layout, tmp_path, monkeypa
         a3c_shared.train(a3c_shared.Args(num_workers=32, run_dir=tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_address_space_limit_bounds_the_replay_buffer(tmp_path):
     limit = "psutil.Process().memory_info().vms + 10**9"
     program = write_program(tmp_path / "program.py", "RLIMIT_AS", limit)
@@ -114,6 +116,7 @@ def test_address_space_limit_bounds_the_replay_buffer(tmp_path):
     assert status == 1 and output.startswith("error: --buffer-size = 200,000"), output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [1000, 60_000], ids=["checkpoint", "logs"])
 def test_full_disk_is_reported_in_one_line(limit, tmp_path):
     """A limit on the file size makes writes fail as a full disk does."""

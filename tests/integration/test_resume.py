@@ -63,6 +63,7 @@ def resume_run(script, run_directory, **settings):
     return script.train(args, lambda: MatchCue(**get_space_kwargs(script)))
 
 
+@pytest.mark.slow
 @parametrize_scripts(REPLAY_SCRIPTS)
 def test_resume_names_the_steps_of_the_checkpoint_and_of_an_older_replay(script, tmp_path, capsys):
     run_directory = tmp_path / "run"
@@ -96,6 +97,7 @@ def test_run_killed_without_a_replay_resumes_to_its_end(script, step_count, tmp_
     assert step_count == 79 or not have_equal_tensors(before, result.agent.state_dict())
 
 
+@pytest.mark.slow
 @parametrize_scripts(REPLAY_SCRIPTS)
 def test_finished_run_can_be_extended_by_less_than_learning_starts(script, tmp_path):
     settings = get_tiny_settings(script, run_dir=tmp_path, learning_starts=100)
@@ -117,6 +119,7 @@ def test_run_killed_in_its_final_evaluation_can_be_resumed(tmp_path):
     assert resume_run(ppo_control, tmp_path).evaluation["step"] == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["-dash", "--dashes", "None", "two words", "it's $HOME & ~"])
 def test_printed_commands_open_the_same_run(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -138,6 +141,7 @@ def test_long_env_id_fits_in_the_run_directory_name(name, tmp_path, monkeypatch)
     assert ppo_control.train(args, MatchCue).run_directory.is_dir()
 
 
+@pytest.mark.slow
 @parametrize_scripts()
 def test_one_command_line_serves_the_first_start_and_every_restart(script, tmp_path):
     settings = get_tiny_settings(script, run_dir=tmp_path / "run", total_timesteps=160)
@@ -157,6 +161,7 @@ def test_one_command_line_serves_the_first_start_and_every_restart(script, tmp_p
         script.train(script.Args(**settings), factory)
 
 
+@pytest.mark.slow
 def test_restart_ignores_init_from_and_keeps_a_reached_target(tmp_path):
     train_tiny(ppo_control, tmp_path / "source", hidden_size=8)
     settings = dict(init_from=tmp_path / "source", run_dir=tmp_path / "run", resume_if_exists=True)
@@ -178,6 +183,7 @@ def test_resume_if_exists_needs_a_run_directory():
         parse_flags(ppo_control, "--resume-if-exists")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "settings", "names"),
     [
@@ -260,6 +266,7 @@ def test_read_only_run_directory_is_refused_with_the_cause(tmp_path, monkeypatch
     assert read_files(tmp_path) == files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, b"", b"k" * 31], ids=["no-home", "empty", "short"])
 def test_run_without_a_usable_key_prints_commands_that_work(key, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

@@ -8,6 +8,8 @@ from support.helpers import read_checkpoint
 import dqn_rainbow
 from common.envs import make_envs
 
+pytestmark = pytest.mark.slow
+
 LEARNING_SETTINGS = dict(num_envs=8, frame_stack=1, total_timesteps=2400, buffer_size=4096)
 LEARNING_SETTINGS |= dict(learning_starts=128, batch_size=32, train_frequency=16, n_step=1)
 LEARNING_SETTINGS |= dict(target_network_frequency=128, learning_rate=2e-3, greedy=True)

@@ -1,6 +1,7 @@
 import shlex
 import shutil
 
+import gymnasium as gym
 import pytest
 import torch
 from support.faulty_envs import MatchCue, get_tiny_settings, train_tiny
@@ -23,6 +24,7 @@ import ppo_atari
 import ppo_control
 from common.envs.vector import Episode
 from common.errors import DivergenceError, UsageError
+from common.learners import LearnerPool
 from common.optim import Muon
 from common.run import Run
 
@@ -36,6 +38,40 @@ def test_simultaneous_episodes_each_get_a_row(tmp_path):
     assert list(rows[0]) == ["step", "seconds", "return", "length"]
     assert sorted(float(row["return"]) for row in rows) == [1, 2, 3, 4]
     assert {(row["step"], row["length"]) for row in rows} == {("32", "8")}
+
+
+def test_many_simultaneous_episodes_get_a_row_each_and_one_event(tmp_path):
+    args, envs, agent = build_agent(ppo_control, f"--info-keys energy --run-dir {tmp_path}")
+    episodes = [Episode(index, index, 1) for index in range(19)]
+    with Run(args, envs, agent) as run:
+        run.record_steps(20, [*episodes, Episode(19, 19, 1, {"success_rate": 1, "energy": 3})])
+    rows = read_episodes(tmp_path)
+    assert [float(row["return"]) for row in rows] == list(range(20))
+    assert [float(row["success_rate"]) for row in rows] == [0] * 19 + [1]
+    events = EventAccumulator(str(tmp_path)).Reload()
+    for name, mean in {"episodic_return": 9.5, "success_rate": 0.05, "energy": 3}.items():
+        assert [event.value for event in events.Scalars(f"charts/{name}")] == pytest.approx([mean])
+
+
+def test_crossed_intervals_cover_the_whole_loop_iteration(tmp_path):
+    args, envs, agent = build_agent(ppo_control, f"--total-timesteps 36 --run-dir {tmp_path}")
+    intervals = []
+    with Run(args, envs, agent) as run:
+        while run.should_continue():
+            for _ in range(3):
+                run.record_steps(4, [])
+            run.should_continue()  # an extra call within the iteration has no effect
+            intervals.append(list(run.get_crossed_intervals(5)))
+    assert intervals == [[0, 1], [2, 3], [4, 5, 6]]
+
+
+def test_learner_pool_refuses_a_wrapper_that_its_workers_would_lack(tmp_path):
+    args, envs, agent = build_agent(ppo_control, f"--run-dir {tmp_path}")
+    with (
+        Run(args, gym.vector.VectorWrapper(envs), agent) as run,
+        pytest.raises(UsageError, match="run_worker"),
+    ):
+        LearnerPool(run, 1, print)
 
 
 def test_target_return_needs_twenty_episodes(tmp_path):
@@ -59,6 +95,7 @@ def test_best_checkpoint_has_the_highest_mean_of_twenty_episodes(tmp_path):
     assert read_checkpoint(tmp_path, "best.pt")["agent"]["critic.4.bias"] == 2
 
 
+@pytest.mark.slow
 def test_resuming_continues_the_schedule_and_the_optimiser(tmp_path, capsys):
     flags = f"{get_toy_flags('Cue', pixels=True)} {SMALL_FLAGS}"
     flags += " --learning-rate 2.5e-4 --total-timesteps 64"
@@ -93,6 +130,7 @@ def test_steps_after_the_checkpoint_are_not_logged_twice(tmp_path):
     assert [event.step for event in events] == expected
 
 
+@pytest.mark.slow
 def test_resume_is_refused_while_running_and_works_after_sigkill(tmp_path):
     process = launch_script(
         ppo_control,
@@ -120,6 +158,7 @@ def test_nan_stops_the_run_and_keeps_a_finite_checkpoint(fault, tmp_path, monkey
     assert all(torch.isfinite(weight).all() for weight in saved["agent"].values())
 
 
+@pytest.mark.slow
 def test_snapshots_and_evaluations_are_periodic_and_init_from_loads_a_snapshot(tmp_path):
     flags = "--total-timesteps 128 --eval-every 64 --eval-episodes 1 --keep-checkpoints"
     run_script(ppo_control, f"{get_toy_flags('Cue')} {SMALL_FLAGS} {flags} --run-dir {tmp_path}")
@@ -158,6 +197,7 @@ def test_printed_line_and_eval_json_name_the_scored_policy(script, tmp_path, cap
         assert f"with {'greedy' if is_greedy else 'sampled'} actions" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_evaluate_names_its_own_policy_and_not_the_saved_one(tmp_path, capsys):
     train_tiny(ppo_control, tmp_path, greedy=True)
     capsys.readouterr()
@@ -165,6 +205,7 @@ def test_evaluate_names_its_own_policy_and_not_the_saved_one(tmp_path, capsys):
     assert "with sampled actions" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "is_saved"),
     [(UsageError("the plant rejects this --learning-rate"), True), (DivergenceError("NaN"), False)],

@@ -47,6 +47,7 @@ def assert_refused(script, tmp_path, modes, *spaces):
         assert read_files(tmp_path) == files
 
 
+@pytest.mark.slow
 @parametrize_scripts(STATE_SCRIPTS)
 @pytest.mark.parametrize(
     "nest", [lambda x: x, lambda x: Dict(a=x), lambda x: Tuple([x])], ids=["flat", "dict", "tuple"]
@@ -82,6 +83,7 @@ def test_other_space_of_the_same_size_is_refused(saved_spaces, spaces, tmp_path)
     assert_refused(ppo_control, tmp_path, MODES, *spaces)
 
 
+@pytest.mark.slow
 @parametrize_scripts(BOX_SCRIPTS)
 def test_other_action_bounds_are_accepted_only_by_init_from(script, tmp_path):
     train_on_spaces(script, tmp_path, Box(0, 1), Box(-1, 1, (2,)))
@@ -90,6 +92,7 @@ def test_other_action_bounds_are_accepted_only_by_init_from(script, tmp_path):
     assert open_run(script, tmp_path, "init_from", Box(0, 1), Box(-3, 3, (2,))).evaluation
 
 
+@pytest.mark.slow
 @parametrize_scripts(STATE_SCRIPTS)
 def test_other_observation_bounds_are_accepted(script, tmp_path):
     actions = get_action_space(script)
@@ -98,6 +101,7 @@ def test_other_observation_bounds_are_accepted(script, tmp_path):
         assert open_run(script, tmp_path, mode, Box(-5, 5, (2,)), actions).evaluation
 
 
+@pytest.mark.slow
 def test_frames_of_another_size_are_accepted(tmp_path):
     args = ppo_atari.Args(**get_tiny_settings(ppo_atari, run_dir=tmp_path / "run"))
     ppo_atari.train(args, partial(MatchCue, pixels=True))

@@ -34,6 +34,8 @@ import ppo_control
 import ppo_retro
 from common.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 

@@ -26,6 +26,8 @@ import ppo_atari
 import ppo_control
 import ppo_retro
 
+pytestmark = pytest.mark.slow
+
 DOOM_SETTINGS = dict(env_id="VizdoomBasic-v1", env_kwargs='{"episode_timeout": 20}')
 RETRO_SETTINGS = dict(env_id="Airstriker-Genesis", env_kwargs='{"max_steps": 5}')
 EXIT_TIMEOUT_SECONDS = 60  # a hang lasts much longer

@@ -70,6 +70,7 @@ def test_table_has_a_column_for_each_script():
     assert read_table()[0][2].keys() == {path.stem for path in ROOT.glob("*.py")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observation", "action", "cells", "name"),
     [

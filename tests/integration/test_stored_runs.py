@@ -107,6 +107,7 @@ def test_agent_selects_the_recorded_actions(run_name, script, run_directory):
     assert step == read_checkpoint(run_directory)["step"]
 
 
+@pytest.mark.slow
 @parametrize_runs()
 def test_every_checkpoint_file_can_be_evaluated(script, run_directory):
     for path in sorted(run_directory.glob("*.pt")):
@@ -116,6 +117,7 @@ def test_every_checkpoint_file_can_be_evaluated(script, run_directory):
         assert path.read_bytes() == content
 
 
+@pytest.mark.slow
 @parametrize_runs()
 def test_run_can_be_resumed(script, run_directory):
     def load_parameters():
@@ -135,6 +137,7 @@ def test_run_can_be_resumed(script, run_directory):
     parse_flags(script, f"--evaluate {run_directory}")  # it is signed now
 
 
+@pytest.mark.slow
 @parametrize_runs()
 def test_resume_restores_the_optimizer_state(script, run_directory):
     parts = read_checkpoint(run_directory)["parts"]
@@ -158,6 +161,7 @@ def measure_reward_divisor(checkpoint):
     return 1e-9 / scaler.normalize_reward(np.array([1e-9]), np.array([False])).item()
 
 
+@pytest.mark.slow
 @parametrize_runs("ppo_control", "ppo_multimodal", "ppo_retro")
 def test_ppo_critic_keeps_its_reward_scale(script, run_directory):
     saved = read_checkpoint(run_directory)
@@ -191,6 +195,7 @@ def test_sac_critic_keeps_its_reward_scale(script, run_directory):
     assert load_reward_scaler(reload_checkpoint(script, run_directory)).peak == expected > 1
 
 
+@pytest.mark.slow
 @parametrize_runs("dqn_rainbow")
 def test_rainbow_critic_keeps_its_reward_scale(script, run_directory):
     """Format 1 was trained at scale 1. Later ones saved the peak as a fraction of the support."""
@@ -202,6 +207,7 @@ def test_rainbow_critic_keeps_its_reward_scale(script, run_directory):
     assert scale == 2 ** (exponent if exponent > 0 else min(exponent + 2, 0))
 
 
+@pytest.mark.slow
 @parametrize_runs("ddpg_continuous")
 def test_ddpg_critic_keeps_unscaled_rewards(script, run_directory, monkeypatch):
     rewards, compute_td_target = [], script.compute_td_target
@@ -220,6 +226,7 @@ def test_ddpg_critic_keeps_unscaled_rewards(script, run_directory, monkeypatch):
         torch.testing.assert_close(*rewards[-1], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @parametrize_runs(*REPLAY_SCRIPT_NAMES)
 def test_resume_restores_the_replay_buffer(script, run_directory, monkeypatch, capsys):
     buffers, original_init = [], script.ReplayBuffer.__init__

@@ -47,6 +47,7 @@ def read_records(path):
             payload = b""
 
 
+@pytest.mark.slow
 def test_resumed_run_continues_the_same_record(wandb, tmp_path):
     run_script(ppo_control, f"{FLAGS} --run-dir run --track --wandb-project-name demo")
     wandb.teardown()
@@ -77,6 +78,7 @@ def test_resumed_run_continues_the_same_record(wandb, tmp_path):
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0, 0]
 
 
+@pytest.mark.slow
 def test_training_survives_a_logging_failure(wandb, monkeypatch, tmp_path, capsys):
     def raise_error(*_):
         raise BrokenPipeError
@@ -96,6 +98,7 @@ def test_wandb_is_needed_only_with_the_flag(monkeypatch, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["untracked"]
 
 
+@pytest.mark.slow
 def test_tracking_is_inherited_only_when_resuming_a_signed_run(tmp_path):
     def get_tracking_flags(flags):
         args = parse_flags(ppo_control, flags)
