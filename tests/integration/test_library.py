@@ -324,8 +324,12 @@ def test_common_names_no_script_and_no_flag_of_a_single_script():
     flags = "|".join(name.replace("_", "-") for name in own_fields)
     pattern = re.compile(rf"--(no-)?({flags})(?![\w-])|\bargs\.({'|'.join(own_fields)})\b")
     script_names = {script.__name__ for script in ALL_SCRIPTS}
-    for path in {*(ROOT / "common").rglob("*.py")} - {ROOT / "common/migrations.py"}:
+    # Backends name the flags that they implement, and a refusal names the script to use instead.
+    may_name_flags = {"migrations", "levels", "multimodal", "procgen"}
+    may_name_scripts = {"migrations", "env_config", "batched", "levels", "spaces"}
+    for path in (ROOT / "common").rglob("*.py"):
         source = path.read_text()
-        assert not (match := pattern.search(source)), f"{path.name} names {match[0]}"
-        if path.name != "env_config.py":  # its hints name the script that accepts a space
+        if path.stem not in may_name_flags:
+            assert not (match := pattern.search(source)), f"{path.name} names {match[0]}"
+        if path.stem not in may_name_scripts:
             assert not [name for name in script_names if name in source], path.name
