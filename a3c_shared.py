@@ -387,7 +387,7 @@ def train(
             share_optimizer_state(optimizer)
 
         with Run(args, envs, agent, on_evaluation, optimizer=optimizer) as run:
-            if args.subtract_background and run.is_new_env:
+            if args.subtract_background and run.is_new_env and run.should_continue():
                 agent.scaler.fit_background(collect_random_frames(envs, run), args.frame_stack)
             if args.synchronous:
                 train_synchronously(agent, envs, optimizer, run, args)
