@@ -9,8 +9,7 @@ Andrychowicz et al. (2017), "Hindsight Experience Replay", arxiv.org/abs/1707.01
 
 This is their `future` strategy. Departures: the learner is SAC instead of DDPG, and goals are
 relabelled when a transition is sampled instead of when it is stored. The networks see the goal as
-an offset from the achieved one. The actor also imitates the actions that led to a relabelled goal,
-which is supervised learning, and much faster than the critics' gradient alone with many controls.
+an offset from the achieved one.
 
     python examples/hindsight.py --env-id envpool:FetchReach-v4
 """
@@ -26,7 +25,6 @@ import torch
 from gymnasium.spaces import Box, Dict, flatdim
 from gymnasium.vector import VectorEnv
 from torch import Tensor
-from torch.optim import Optimizer
 
 import sac_continuous as sac
 from common import (
@@ -59,8 +57,6 @@ class Args(sac.Args):
     env_id: str = "envpool:FetchReach-v4"  # an id with goals, module:Name or file.py:Name
     total_timesteps: Count = 50_000  # agent steps, summed over all environments
     relabel_fraction: Fraction = 0.8  # of each batch gets an achieved goal; 0 is plain SAC
-    imitation_coef: NonNegative = 5.0  # the weight of the imitation loss; 0 is plain HER
-    imitation_decay: Fraction = 0.7  # of that weight, per step between an action and its goal
     hidden_sizes: tuple[Size, Size] = (128, 128)  # units in the two hidden layers
     normalize_obs: bool = True  # use the goal's offset, and rescale to mean 0 and variance 1
     layer_norm: bool = True  # normalise the hidden layers
@@ -182,7 +178,7 @@ class HindsightBuffer(sac.ReplayBuffer):
         sizes = flatdim(envs.single_observation_space), flatdim(envs.single_action_space)
         super().__init__(args.buffer_size, *sizes, args.total_timesteps + args.num_envs)
         self.columns.append(np.zeros(self.capacity, np.int32))  # later rows of the same episode
-        self.envs, self.args = envs, args
+        self.envs, self.relabel_fraction = envs, args.relabel_fraction
         self.achieved, self.desired = find_goal_slices(envs.env_observation_space)
         self.goal_shape = envs.env_observation_space["desired_goal"].shape
         self.open_episodes: list[list[Any]] = [[] for _ in range(envs.num_envs)]
@@ -197,17 +193,14 @@ class HindsightBuffer(sac.ReplayBuffer):
                 episode.clear()
 
     def sample_batch(self, size: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """The fields of sac.Batch, and each row's weight in the imitation loss."""
         rows = rng.integers(len(self), size=size)
         obs, action, reward, next_obs, terminated, later_counts = (x[rows] for x in self.columns)
-        weight = np.zeros(size, np.float32)
-        if count := round(size * self.args.relabel_fraction):
+        if count := round(size * self.relabel_fraction):
             offsets = rng.integers(later_counts[:count] + 1)  # 0: what this transition achieved
             goal = self.columns[3][(rows[:count] + offsets) % self.capacity, self.achieved]
             obs[:count, self.desired] = next_obs[:count, self.desired] = goal
             reward[:count] = self.compute_reward(next_obs[:count, self.achieved], goal)
-            weight[:count] = self.args.imitation_decay**offsets
-        return [obs, action, reward, next_obs, terminated, weight]
+        return [obs, action, reward, next_obs, terminated]
 
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         goals = [goal.reshape(-1, *self.goal_shape) for goal in (achieved, desired)]
@@ -218,22 +211,6 @@ class HindsightBuffer(sac.ReplayBuffer):
             "must take a batch of goals, and return one reward for each",
         )
         return reward
-
-
-def update_actor(
-    agent: Agent, optimizer: Optimizer, batch: sac.Batch, weight: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """SAC's loss, plus a regression of the mean action on the one that led to the goal."""
-    loss, diagnostics = sac.compute_actor_loss(agent, batch.obs, args)
-    mean_action = agent.actor(agent.normalizer(batch.obs)).chunk(2, dim=1)[0].tanh()
-    squared_error = (mean_action - batch.action).square().mean(dim=1)
-    imitation_loss = (weight * squared_error).sum() / weight.sum().clamp(min=1)
-    optimizer.zero_grad()
-    # `inputs` skips the critics' unused gradients.
-    parameters = [x for x in (*agent.actor.parameters(), agent.log_alpha) if x.requires_grad]
-    (loss + args.imitation_coef * imitation_loss).backward(inputs=parameters or None)
-    optimizer.step()
-    return diagnostics | {"imitation_loss": imitation_loss.detach()}
 
 
 def train(
@@ -283,12 +260,11 @@ def train(
                     scale = reward_scaler.peak / sac.SCALED_MAX_RETURN if args.distributional else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         arrays = replay.sample_batch(args.batch_size, rng)
-                        *fields, weight = (torch.as_tensor(x, device=args.device) for x in arrays)
-                        batch = sac.Batch(*fields)
+                        batch = sac.Batch(*(torch.as_tensor(x, device=args.device) for x in arrays))
                         batch = batch._replace(reward=batch.reward / scale)
                         losses |= sac.update_critics(agent, target, critic_optimizer, batch, args)
                         if update_index % args.policy_frequency == 0:
-                            losses |= update_actor(agent, actor_optimizer, batch, weight, args)
+                            losses |= sac.update_actor(agent, actor_optimizer, batch.obs, args)
                             losses["q_values"] *= scale  # in the environment's units
                         run.log_losses(losses, critic_optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()

@@ -80,26 +80,23 @@ def train_agent(flags, factory=PointGoal, **keywords):
 
 @pytest.mark.parametrize("capacity", [1000, 23, 3])
 def test_relabelled_goals_come_from_the_rest_of_the_same_episode(capacity):
-    obs, _, reward, next_obs, _, weight = fill_buffer(
-        f"--buffer-size {capacity} --relabel-fraction 1 --imitation-decay 0.5"
-    )
+    obs, _, reward, next_obs, _ = fill_buffer(f"--buffer-size {capacity} --relabel-fraction 1")
     goal_episode, goal_step, _, length, episode, step = next_obs.T
     assert (obs[:, :2] == next_obs[:, :2]).all() and (obs[:, 4:] + [0, 1] == next_obs[:, 4:]).all()
     assert (goal_episode == episode).all()
     assert ((step <= goal_step) & (goal_step <= length)).all()
     assert (reward == (goal_step == step) - 1).all()
-    assert (weight == 0.5 ** (goal_step - step)).all()
     if capacity == 1000:
         frequencies = np.bincount(goal_step[(step == 2) & (length == 4)].astype(int))[2:]
         np.testing.assert_allclose(frequencies / frequencies.sum(), [1 / 3] * 3, atol=0.1)
 
 
 @pytest.mark.parametrize("fraction", [0, 0.8])
-def test_the_other_rows_keep_their_goal_and_are_not_imitated(fraction):
-    obs, _, reward, _, _, weight = fill_buffer(f"--relabel-fraction {fraction}")
+def test_the_other_rows_keep_their_goal_and_reward(fraction):
+    obs, _, reward, _, _ = fill_buffer(f"--relabel-fraction {fraction}")
     is_original = obs[:, 0] == -1
     assert is_original.mean() == pytest.approx(1 - fraction)
-    assert (reward[is_original] == -1).all() and ((weight == 0) == is_original).all()
+    assert (reward[is_original] == -1).all()
 
 
 def test_the_normalizer_standardises_the_offset_between_the_goals():
@@ -142,9 +139,8 @@ def test_compute_reward_equals_envpools_reward(task, thresholds, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "--imitation-coef 0"])
-def test_it_learns_from_sparse_rewards_then_evaluates_and_predicts(flags, tmp_path):
-    flags += f" {SMALL_FLAGS} --total-timesteps 4000 --learning-starts 500 --train-frequency 4"
+def test_it_learns_from_sparse_rewards_then_evaluates_and_predicts(tmp_path):
+    flags = f"{SMALL_FLAGS} --total-timesteps 4000 --learning-starts 500 --train-frequency 4"
     result = train_agent(f"{flags} --learning-rate 5e-3 --eval-episodes 16 --run-dir {tmp_path}")
     assert result.evaluation["success_rate"] >= 0.8
     evaluation = train_agent(f"--evaluate {tmp_path} --eval-episodes 16").evaluation
