@@ -46,7 +46,10 @@ from common import (
 
 @dataclass
 class Args(RunArgs):
-    """Each field is a flag. Its type, such as Count or Fraction, is a number with a valid range."""
+    """Each field is a flag, as are the inherited ones, such as `seed` and `evaluate`: see --help.
+
+    Count, Size, Positive and NonNegative are range-checked numbers. A Fraction is in [0, 1].
+    """
 
     algorithm = "actor_critic_cartpole"  # marks this script's checkpoints
     network_flags = ("hidden_size",)  # a saved run cannot change these
@@ -82,7 +85,7 @@ class Agent(nn.Module):
         self.greedy = args.greedy
         # Subtracts a running mean and divides by a standard deviation, so units do not matter.
         self.normalizer = Normalizer(flatdim(envs.single_observation_space))
-        self.actor = make_mlp(self.normalizer, args.hidden_size, flatdim(envs.single_action_space))
+        self.actor = make_mlp(self.normalizer, args.hidden_size, envs.single_action_space.n)
         self.critic = make_mlp(self.normalizer, args.hidden_size, 1)
 
     def get_policy(self, obs: Tensor) -> Categorical:
@@ -123,7 +126,7 @@ def collect_rollout(
             policy = agent.get_policy(torch.as_tensor(obs, device=args.device))
             action = policy.sample().cpu().numpy()
         next_obs, reward, terminated, truncated, info = envs.step(action)
-        # Where an episode ended, final_obs is its last observation, and next_obs starts a new one.
+        # These envs reset at once, so next_obs may start a new episode. final_obs never does.
         transitions.append((obs, action, reward, info["final_obs"], terminated, truncated))
         obs = next_obs
         run.record_steps(args.num_envs, info["episodes"])  # logs the episodes that have ended
@@ -156,7 +159,7 @@ def update_agent(
     optimizer.zero_grad()
     (policy_loss + value_loss - args.ent_coef * entropy).backward()
     optimizer.step()
-    agent.normalizer.update_statistics(obs.flatten(0, 1))
+    agent.normalizer.update_statistics(obs.flatten(0, 1))  # last, so the loss saw what acting saw
     return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
 
@@ -169,16 +172,16 @@ def train(
         if args.evaluate:
             return evaluate_checkpoint(args, Agent)
         agent = Agent(envs, args).to(args.device)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)  # faster
         reward_scaler = RewardScaler(args.num_envs, args.gamma)
 
         # Owns the run directory, and saves the agent and each keyword argument in its checkpoints.
         with Run(
             args, envs, agent, on_evaluation, optimizer=optimizer, reward_scaler=reward_scaler
         ) as run:
-            obs, _ = envs.reset(seed=run.seed)
+            obs, _ = envs.reset(seed=run.seed)  # derived from --seed, and new after --resume
             while run.should_continue():  # until --total-timesteps, --target-return or Ctrl-C
-                if args.anneal_lr:
+                if args.anneal_lr:  # linearly to 0
                     optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
                 rollout, obs = collect_rollout(agent, envs, obs, run, args)
                 losses = update_agent(agent, optimizer, reward_scaler, rollout, args)

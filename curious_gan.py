@@ -692,15 +692,15 @@ def train(
         optimizer = Muon(*weights, args.learning_rate, eps=1e-5, precision=args.precision)
         curiosity = (RandomDistillation if args.curiosity == "rnd" else Curiosity)(model, args)
         visits = make_visit_map(envs, args.env_id)  # None outside Doom
-        saved: dict[str, Any] = dict(
+        stateful: dict[str, Any] = dict(
             model=model, model_optimizer=curiosity.optimizer, visits=visits
         )
         if isinstance(curiosity, RandomDistillation):
-            saved["distillation"] = curiosity
+            stateful["distillation"] = curiosity
         else:
-            saved["habituation"] = curiosity.habituation
+            stateful["habituation"] = curiosity.habituation
 
-        with Run(args, envs, agent, on_evaluation, optimizer=optimizer, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, optimizer=optimizer, **stateful) as run:
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
                 if args.anneal_lr:

@@ -267,7 +267,7 @@ def update_critics(
     agent: Agent, target: Agent, optimizer: Optimizer, batch: Batch, scale: float, args: Args
 ) -> dict[str, Tensor]:
     """The critics predict returns in units of `scale`."""
-    if args.normalize_reward:  # the clip affects only an outlier that `scale` has forgotten
+    if args.normalize_reward:  # the clip affects only an outlier that `scale` has discarded
         batch = batch._replace(reward=(batch.reward / scale).clamp(-1, 1))
     agent.normalizer.update_statistics(batch.obs)
     loss, q_value = compute_critic_loss(agent, target, batch, args)
@@ -312,10 +312,10 @@ def train(
         critic_optimizer = make_optimizer(agent.critics, args.learning_rate, args)
         actor_optimizer = make_optimizer(agent.actor, args.actor_learning_rate, args)
         reward_scaler = RewardScaler(args.num_envs, args.gamma)
-        saved: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
-        saved.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
+        stateful: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
+        stateful.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
 
-        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, replay, **stateful) as run:
             if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.state_dict())
             learning_starts = run.limit_warmup(args.learning_starts)

@@ -571,7 +571,7 @@ def update_agent(
 ) -> tuple[np.ndarray, dict[str, Tensor]]:
     """One gradient step, in units of `scale`. Returns the new priorities, and diagnostics."""
     batch = Batch._make(torch.as_tensor(column, device=args.device) for column in batch)
-    limit = 2 * agent.support.abs().max()  # affects only an outlier that `scale` has forgotten
+    limit = 2 * agent.support.abs().max()  # affects only an outlier that `scale` has discarded
     batch = batch._replace(returns=(batch.returns / scale).clamp(-limit, limit))
     losses, error, q_value = compute_rainbow_loss(agent, target, batch, args)
     loss = (batch.weight * losses).mean()
@@ -612,11 +612,11 @@ def train(
         replay = ReplayBuffer(envs.single_observation_space.shape, args, agent.num_actions)
         optimizer = make_optimizer(agent, args)
         is_paper = args.preset in ("paper", "data-efficient")
-        reward_scaler = RewardScaler(args.num_envs, args.gamma, forgets_outliers=not is_paper)
+        reward_scaler = RewardScaler(args.num_envs, args.gamma, discards_outliers=not is_paper)
         has_fixed_scale = envs.metadata["clips_rewards"] and args.preset != "fast"
-        saved: Any = dict(target=target, optimizer=optimizer, reward_scaler=reward_scaler)
+        stateful: Any = dict(target=target, optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, replay, **stateful) as run:
             if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.state_dict())
             learning_starts = min(run.limit_warmup(args.learning_starts), len(replay.frames))

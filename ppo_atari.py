@@ -7,6 +7,8 @@ rollout, which makes it safe to reuse the same transitions.
 
 Schulman et al. (2017), "Proximal Policy Optimization Algorithms", arxiv.org/abs/1707.06347.
 
+On Atari, the envs repeat each action for 4 frames, and stack the last 4 resized, grey screens.
+
 `paper` follows the Atari settings of Stable-Baselines3's zoo. Departures from table 5 and the text:
 the network of Mnih et al. (2015), 4 epochs instead of 3, vf_coef 0.5 instead of 1, orthogonal
 initialisation, per-minibatch advantage normalisation, gradient clipping, Adam epsilon 1e-5 and
@@ -15,9 +17,10 @@ by 0.25, treats truncation as terminal, and clears the frame stack after a lost 
 none of these. FIRE replaces the first action of each life, and --precision auto may use bfloat16.
 
 `fast` departs further, for the best score per minute: 42x42 frames with the mean frame subtracted,
-a network a twentieth the size with LayerNorm, the Muon optimiser, and larger steps. `strong`, for
-longer runs, adds larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic
-that classifies the return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
+a network a twentieth the size with LayerNorm, larger steps, and the Muon optimiser, which
+orthogonalises each matrix's update (kellerjordan.github.io/posts/muon). `strong`, for longer runs,
+adds larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic that
+classifies the return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
 
     python ppo_atari.py --env-id BreakoutNoFrameskip-v4 --preset strong
 """
@@ -64,10 +67,13 @@ from common import (
 
 @dataclass
 class Args(PixelArgs):
-    """Each field is a flag. Its type, such as Count or Fraction, is a number with a valid range."""
+    """Each field is a flag, as are the inherited ones, such as `frame_stack`: see --help.
+
+    Count, Size, Positive and NonNegative are range-checked numbers. A Fraction is in [0, 1].
+    """
 
     algorithm = "ppo_atari"  # marks this script's checkpoints
-    supports_action_masks = True
+    supports_action_masks = True  # it obeys info["action_mask"], which marks the allowed actions
     # No saved run can change network_flags, and --resume cannot change resume_flags either.
     network_flags = (*PixelArgs.network_flags, "network", "distributional")
     resume_flags = (*PixelArgs.resume_flags, "optimizer")
@@ -99,6 +105,7 @@ class Args(PixelArgs):
     graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     def validate_args(self) -> None:
+        # A flag that would do nothing is refused: (is it active, what would activate it, its name).
         self.reject_inactive_flags(not self.distributional, "--no-distributional", "clip_vloss")
         self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
@@ -143,18 +150,22 @@ BIN_COUNT, BIN_LIMIT, LABEL_STD = 201, 16, 0.12
 
 
 def make_encoder(input_shape: tuple[int, ...], network: str) -> nn.Module:
-    """From frames (B, C, H, W) to features. Each layer starts with orthogonal weights."""
+    """From frames (B, C, H, W) to features. Weights start orthogonal, with a gain of sqrt(2)."""
     (convolutions, hidden), channels = NETWORKS[network], input_shape[0]
     is_pooled = network == "pooled"
     layers: list[nn.Module] = []
     for filters, kernel, stride in convolutions:
-        layers += [init_orthogonal(nn.Conv2d(channels, filters, kernel, stride, int(is_pooled)))]
+        convolution = nn.Conv2d(channels, filters, kernel, stride, padding=int(is_pooled))
+        layers += [init_orthogonal(convolution)]
         if is_pooled:  # what is learned about an object then also holds at nearby positions
             layers += [nn.MaxPool2d(3, stride=2, padding=1)]
         layers += [nn.ReLU(inplace=True)]
         channels = filters
-    linear = init_orthogonal(nn.Linear(count_features(layers, input_shape), hidden))
-    layers += [FlattenPixels(), linear] + [nn.LayerNorm(hidden)] * (network != "nature")
+    feature_count = count_features(layers, input_shape)  # in the last convolution's output
+    # FlattenPixels is nn.Flatten in the order of the memory layout below, which needs no copy.
+    layers += [FlattenPixels(), init_orthogonal(nn.Linear(feature_count, hidden))]
+    if network != "nature":
+        layers += [nn.LayerNorm(hidden)]
     encoder: Any = nn.Sequential(*layers, nn.ReLU(inplace=True))
     return encoder.to(memory_format=torch.channels_last)  # the faster layout for convolutions
 
@@ -314,7 +325,7 @@ def collect_rollout(
             # On Atari the reward is clipped to its sign, and a lost life counts as terminated.
             obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
             run.record_steps(args.num_envs, info["episodes"])  # logs the episodes that have ended
-            if truncated[t].any():  # obs is already the first of the next episode
+            if truncated[t].any():  # obs starts the next episode; the value ignores the mask
                 _, _, final_value[t] = sample_action(info["final_obs"], info["action_mask"])
         _, _, last_value = sample_action(obs, info["action_mask"])
 
@@ -370,14 +381,15 @@ def train(
 
         # Owns the run directory, and saves the agent and each keyword argument in its checkpoints.
         with Run(args, envs, agent, on_evaluation, optimizer=optimizer) as run:
-            obs, info = envs.reset(seed=run.seed)
+            obs, info = envs.reset(seed=run.seed)  # derived from --seed, and new after --resume
             while run.should_continue():  # until --total-timesteps, --target-return or Ctrl-C
-                if args.anneal_lr:
+                if args.anneal_lr:  # linearly to 0
                     optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
                 clip = run.anneal_value(args.clip_coef, args.anneal_clip)
-                if args.network != "nature" and run.is_new_env:  # no update has run on this game
+                # Before the first update, one extra rollout gives the mean frame to subtract.
+                if args.network != "nature" and run.is_new_env:
                     warmup, obs, info = collect_rollout(agent, envs, obs, info, run, args)
-                    agent.scaler.fit_background(warmup.obs, args.frame_stack)  # its mean frame
+                    agent.scaler.fit_background(warmup.obs, args.frame_stack)
                 rollout, obs, info = collect_rollout(agent, envs, obs, info, run, args)
                 losses = update_agent(agent, optimizer, rollout, clip, args)
                 run.log_losses(losses, optimizer.param_groups[0]["lr"])

@@ -423,9 +423,9 @@ def train(
         agent = Agent(envs, args).to(args.device)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         reward_scaler = RewardScaler(args.num_envs, args.gamma, args.preset != "paper")
-        saved: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+        stateful: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, **stateful) as run:
             obs, info = envs.reset(seed=run.seed)
             memory = np.zeros((args.num_envs, agent.memory_size), np.float32)
             inputs: tuple[np.ndarray, ...] = obs, memory, info["action_mask"]

@@ -389,9 +389,9 @@ def train(
         agent = Agent(envs, args).to(args.device)
         optimizer = make_optimizer(agent, args)
         reward_scaler = RewardScaler(args.num_envs, args.gamma, args.preset != "paper")
-        saved: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
+        stateful: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
 
-        with Run(args, envs, agent, on_evaluation, evaluate=evaluate_levels, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, evaluate=evaluate_levels, **stateful) as run:
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
                 if args.anneal_lr:

@@ -41,6 +41,10 @@ def parse_args[Args: RunArgs](
     flags = {word.partition("=")[0].replace("_", "-") for word in words}
     names = get_flag_names(cls)
     typed = [name for name in names if flags & {format_flag(name), format_flag(f"no_{name}")}]
+    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+    for name in names:  # given under an alias
+        if defaults[name] is not dataclasses.MISSING and getattr(parsed, name) != defaults[name]:
+            typed += [] if dataclasses.is_dataclass(defaults[name]) else [name]
     with exit_on_error() if argv is None else nullcontext():
         args = resolve_args(cls(**{name: getattr(parsed, name) for name in typed}))
     for name in names:  # --extra.coef changes one field of a nested dataclass, and keeps the others
@@ -124,6 +128,8 @@ def inherit_settings(args: RunArgs, checkpoint: dict[str, Any]) -> dict[str, Any
     fixed = {"preset", *args.network_flags}
     if args.resume:
         fixed |= set(args.resume_flags)
+        if args.resume_if_exists:  # other settings mean another experiment
+            fixed |= names - {*get_flag_names(cls, Scope.EXECUTION), "total_timesteps"} | {"seed"}
     elif args.evaluate:
         fixed |= names - {*get_flag_names(cls, Scope.EVALUATION), *TRACKING_FLAGS}
     for name in sorted(filter(args.is_explicit, fixed & names)):

@@ -49,7 +49,7 @@ class Scope(enum.Flag):
 
 
 LOCAL, ENV, IMPORT, EVALUATION, EXECUTION = Scope
-Local = Annotated[str | None, LOCAL | EXECUTION]
+LocalPath = Annotated[str | None, LOCAL | EXECUTION]
 
 
 class OptionalFlags:
@@ -94,12 +94,12 @@ class RunArgs:
     device: Annotated[str, LOCAL | EXECUTION] = "auto"  # cpu, cuda, cuda:1, ...; auto prefers CUDA
     # CPU threads; None: by the network, device and cores
     num_threads: Annotated[Size | None, LOCAL | EXECUTION] = None
-    run_dir: Local = None  # None: runs/<env>__<exp-name>__<seed>__<time>
+    run_dir: LocalPath = None  # None: runs/<env>__<exp-name>__<seed>__<time>
     exp_name: str | None = None  # part of the run directory's name; None: the script's name
-    resume: Local = None  # continue this run with its saved settings
+    resume: LocalPath = None  # continue this run with its saved settings
     resume_if_exists: Annotated[bool, LOCAL | EXECUTION] = False  # resume --run-dir, or start it
     init_from: Annotated[str | None, LOCAL] = None  # start from this run's weights and settings
-    evaluate: Local = None  # evaluate this run or checkpoint file, and do not train
+    evaluate: LocalPath = None  # evaluate this run or checkpoint file, and do not train
     # episodes per evaluation; 0 skips the final evaluation
     eval_episodes: Annotated[EpisodeCount, EVALUATION | EXECUTION] = 10
     eval_every: Annotated[Count | None, EXECUTION] = None  # steps between evaluations in training
@@ -157,7 +157,7 @@ class RunArgs:
 
     def get_env_config(self) -> EnvConfig:
         names = [x.name for x in dataclasses.fields(EnvConfig) if hasattr(self, x.name)]
-        values = {name: getattr(self, name) for name in names}
+        values = {name: getattr(self, name) for name in names if name != "encoding"}
         values["env_kwargs"] = json.loads(self.env_kwargs)
         return EnvConfig(**values, is_saved_run=bool(self.resume or self.evaluate))
 
@@ -187,7 +187,7 @@ def get_flag_names(cls: Any, scope: Scope | None = None) -> list[str]:
     scoped_names = {
         name
         for base in (*cls.__mro__, OptionalFlags)
-        for name, hint in inspect.get_annotations(base).items()
+        for name, hint in inspect.get_annotations(base, eval_str=True).items()
         for marker in getattr(hint, "__metadata__", ())
         # By name, since a tool may load a script that uses a renamed copy of this package.
         if type(marker).__name__ == "Scope" and scope.value & marker.value

@@ -93,18 +93,18 @@ def get_hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def restore_optimizer(
-    optimizer: Optimizer, state: dict[str, Any], initial_groups: Any, typed_rates: list[float]
+    optimizer: Optimizer, state: dict[str, Any], initial_groups: Any, explicit_rates: list[float]
 ) -> None:
     """Loads `state`, but keeps each hyper-parameter that a flag has set or changed.
 
     `initial_groups` are the hyper-parameters that the saved optimiser was constructed with, if they
-    were recorded. `typed_rates` are the learning rates among the explicit flags.
+    were recorded. `explicit_rates` are the learning rates among the explicit flags.
     """
     groups = get_hyperparameters(optimizer)
     optimizer.load_state_dict(state)
     for index, group in enumerate(groups):
         initial = initial_groups[index] if initial_groups else {}
-        is_typed = group.get("initial_lr", group["lr"]) in typed_rates
+        is_explicit = group.get("initial_lr", group["lr"]) in explicit_rates
         for name, value in group.items():
-            if name not in initial or value != initial[name] or (name == "lr" and is_typed):
+            if name not in initial or value != initial[name] or (name == "lr" and is_explicit):
                 optimizer.param_groups[index][name] = value

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-OUTLIER_RATIO = 50  # to every later reward
-OUTLIER_TIMEOUT_STEPS = 500  # per environment
+OUTLIER_RATIO = 50  # an outlier is this many times larger than every later reward
+OUTLIER_TIMEOUT_STEPS = 1000  # per environment
 
 
 @dataclass
@@ -44,35 +44,38 @@ class RewardScaler:
     """Keeps `statistics` of all returns so far, except those that an outlier has distorted.
 
     A rare, large reward may be the goal of a sparse task, so it counts at once. If nothing of its
-    size recurs within `timeout` steps, the statistics restart from the steps after it. That doubles
-    the timeout, so a reward that does recur is eventually kept.
+    size recurs within `timeout` steps, the statistics restart from the steps after it. That makes
+    the timeout 8 times longer, so a reward that does recur is kept.
     """
 
     loads_with_init_from = True  # the critic was trained at this scale
 
-    def __init__(self, num_envs: int, gamma: float, forgets_outliers: bool = True) -> None:
-        self.num_envs, self.gamma, self.forgets_outliers = num_envs, gamma, forgets_outliers
+    def __init__(self, num_envs: int, gamma: float, discards_outliers: bool = True) -> None:
+        self.num_envs, self.gamma, self.discards_outliers = num_envs, gamma, discards_outliers
         self.timeout = OUTLIER_TIMEOUT_STEPS
-        self.statistics, self.recent = ReturnStatistics(), ReturnStatistics()
+        self.statistics, self.recent_statistics = ReturnStatistics(), ReturnStatistics()
 
     def update_statistics(self, reward: np.ndarray, done: np.ndarray) -> None:
         """Both arrays are (N,) or (T, N). The sum restarts after each step that is `done`."""
         reward, done = reward.reshape(-1, self.num_envs), done.reshape(-1, self.num_envs)
         self.statistics.add_rewards(reward, done, self.gamma)
         if OUTLIER_RATIO * float(np.abs(reward).max()) >= self.statistics.max_reward:
-            self.recent = ReturnStatistics()
-        elif self.forgets_outliers:
-            self.recent.add_rewards(reward, done, self.gamma)
-            if self.recent.count >= self.timeout * self.num_envs and self.recent.max_reward:
-                self.statistics, self.recent = self.recent, ReturnStatistics()
-                self.timeout *= 2
+            self.recent_statistics = ReturnStatistics()
+        elif self.discards_outliers:
+            recent = self.recent_statistics
+            recent.add_rewards(reward, done, self.gamma)
+            if recent.count >= self.timeout * self.num_envs and recent.max_reward:
+                self.statistics, self.recent_statistics = recent, ReturnStatistics()
+                self.timeout *= 8
 
     def normalize_reward(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
         """Updates the statistics, and divides by the returns' standard deviation."""
         self.update_statistics(reward, done)
-        # The mean bounds the result when the returns barely vary, and the clip an outlier.
-        scale = math.sqrt(self.statistics.variance + (self.statistics.mean / 10) ** 2) or 1
-        return (reward / scale).clip(-10, 10)
+        # The mean bounds the result when the returns barely vary.
+        scale = math.sqrt(self.statistics.variance + (self.statistics.mean / 10) ** 2)
+        if self.discards_outliers:  # the first sparse reward would be in the hundreds
+            scale = max(scale, self.statistics.max_reward / 10)
+        return reward / (scale or 1)
 
     @property
     def peak(self) -> float:

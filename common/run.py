@@ -226,7 +226,7 @@ class Run:
         """An explicit learning rate overrides the saved one, unless the command is a restart."""
         args, settings = self.args, self.settings
         has_new_schedule = settings.get("anneal_lr") != saved["args"].get("anneal_lr")
-        typed_rates = [
+        explicit_rates = [
             value
             for name, value in settings.items()
             if name.endswith("learning_rate")
@@ -237,7 +237,7 @@ class Run:
             state = saved["parts"][name]
             if isinstance(target, torch.optim.Optimizer):
                 initial_groups = saved.get("initial_groups", {}).get(name)
-                restore_optimizer(target, state, initial_groups, typed_rates)
+                restore_optimizer(target, state, initial_groups, explicit_rates)
             elif hasattr(target, "base_lrs"):  # a scheduler
                 target.load_state_dict(state | {"base_lrs": target.base_lrs})
             else:

@@ -54,12 +54,18 @@ def select_device(name: str) -> str:
     return device
 
 
+def get_size(args: Any, name: str, reduce: Callable[..., int] = sum) -> int:
+    """The value of a conventional flag, reduced if it is a tuple, or 0 if the script lacks it."""
+    value = getattr(args, name, None)
+    return value if isinstance(value, int) else reduce(value) if isinstance(value, tuple) else 0
+
+
 def select_thread_count(args: Any) -> int:
     core_count = count_available_cores()
     if args.get_env_config().encoding != "vector":  # beside a GPU, only the emulators use them
         return core_count if args.device.startswith("cuda") else min(core_count, 8)
     # For small matrix products, synchronising a second thread costs more than it saves.
-    product_size = getattr(args, "batch_size", 0) * math.prod(getattr(args, "hidden_sizes", [0]))
+    product_size = get_size(args, "batch_size") * get_size(args, "hidden_sizes", math.prod)
     return min(core_count, 4) if product_size >= 2**23 else 1
 
 

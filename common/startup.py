@@ -14,7 +14,13 @@ from .envs import EnvFactory, make_envs, select_backend
 from .envs.spaces import iterate_leaves
 from .errors import import_extra
 from .flags import RunArgs
-from .runtime import configure_runtime, count_available_cores, enable_compilation, require_memory
+from .runtime import (
+    configure_runtime,
+    count_available_cores,
+    enable_compilation,
+    get_size,
+    require_memory,
+)
 
 PROCESS_BYTES = 2**28  # with torch loaded
 
@@ -57,10 +63,10 @@ def select_worker_count(requested_count: int | None) -> int:
 
 
 def require_training_memory(args: Any, envs: Any) -> None:
-    step_bytes, step_count = estimate_step_bytes(args, envs), getattr(args, "num_steps", 0)
+    step_bytes, step_count = estimate_step_bytes(args, envs), get_size(args, "num_steps")
     require_memory(step_count, args.num_envs * step_bytes, "--num-steps")
-    require_memory(getattr(args, "batch_size", 0), step_bytes, "--batch-size")
-    if not getattr(args, "synchronous", True):
+    require_memory(get_size(args, "batch_size"), step_bytes, "--batch-size")
+    if hasattr(args, "num_workers") and not getattr(args, "synchronous", True):
         worker_bytes = PROCESS_BYTES + step_count * args.num_envs * step_bytes
         require_memory(select_worker_count(args.num_workers), worker_bytes, "--num-workers")
 
@@ -71,6 +77,6 @@ def estimate_step_bytes(args: Any, envs: Any) -> int:
     obs_bytes = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in spaces)
     # A convolution has about 16 channels at each pixel, whatever the input has.
     input_count = sum(math.prod(x.shape[:-1]) * max(x.shape[-1], 16) for x in spaces)
-    unit_count = int(np.sum(getattr(args, "hidden_sizes", getattr(args, "hidden_size", 0))))
+    unit_count = get_size(args, "hidden_sizes") + get_size(args, "hidden_size")
     activation_bytes = 8 * (input_count + envs.unwrapped.num_actions) + 32 * unit_count
-    return 4 * obs_bytes + activation_bytes // getattr(args, "num_minibatches", 1)
+    return 4 * obs_bytes + activation_bytes // (get_size(args, "num_minibatches") or 1)

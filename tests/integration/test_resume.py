@@ -178,6 +178,13 @@ def test_restart_after_a_kill_during_the_first_save_starts_the_run(tmp_path):
     assert train_tiny(ppo_control, tmp_path, resume_if_exists=True).evaluation["step"] == 128
 
 
+@pytest.mark.parametrize("change", [dict(seed=7), dict(gamma=0.5)])
+def test_restart_with_other_settings_is_refused(change, tmp_path):
+    train_tiny(ppo_control, tmp_path)
+    with pytest.raises(UsageError, match="in that run"):
+        train_tiny(ppo_control, tmp_path, resume_if_exists=True, **change)
+
+
 def test_resume_if_exists_needs_a_run_directory():
     with pytest.raises(UsageError, match="--resume-if-exists needs --run-dir"):
         parse_flags(ppo_control, "--resume-if-exists")

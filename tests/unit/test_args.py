@@ -1,14 +1,19 @@
 import re
+from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pytest
 import torch
+import tyro
 from support.helpers import get_toy_flags, parse_flags, run_script
 
+import actor_critic_cartpole
 import ddpg_continuous
 import ppo_atari
-from common.args import resolve_args
+from common.args import parse_args, resolve_args
 from common.errors import UsageError
+from common.flags import Scope, get_flag_names
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +132,26 @@ def test_python_values_are_converted_to_those_of_the_command_line():
     settings = dict(total_timesteps=1e6, hidden_sizes=np.array([8, 8]), device=torch.device("cpu"))
     args = resolve_args(ddpg_continuous.Args(**settings))
     assert repr([getattr(args, name) for name in settings]) == "[1000000, (8, 8), 'cpu']"
+
+
+@dataclass
+class ExtendedArgs(actor_critic_cartpole.Args):
+    coef: Annotated[float, tyro.conf.arg(aliases=["-c"])] = 1.0
+    level: "Annotated[int, Scope.EVALUATION]" = 1  # as under `from __future__ import annotations`
+    batch_size: int | None = None
+    encoding: str = "fourier"
+    synchronous: bool = False
+
+
+def test_alias_sets_its_field():
+    args = parse_args(ExtendedArgs, argv=["-c", "5"])
+    assert args.coef == 5 and args.is_explicit("coef") and not args.is_explicit("level")
+
+
+def test_scope_in_a_string_annotation_is_found():
+    assert "level" in get_flag_names(ExtendedArgs, Scope.EVALUATION)
+
+
+def test_fields_with_names_that_common_reads_do_not_prevent_training(tmp_path):
+    args = ExtendedArgs(total_timesteps=8, eval_episodes=1, run_dir=tmp_path)
+    assert actor_critic_cartpole.train(args).evaluation["step"] >= 8

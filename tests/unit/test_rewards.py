@@ -73,8 +73,15 @@ def test_a_rare_reward_that_recurs_is_kept():
     assert scaler.peak == 100
 
 
-def test_paper_presets_forget_nothing():
-    scaler = RewardScaler(1, 0.99, forgets_outliers=False)
+def test_rare_rewards_are_bounded_and_keep_their_ratio():
+    reward = np.zeros((4000, 2))
+    reward[-1] = 1, 0.7
+    scaled = RewardScaler(2, 0.99).normalize_reward(reward, reward > 0)
+    assert scaled[-1] == pytest.approx([10, 7])
+
+
+def test_paper_presets_discard_nothing():
+    scaler = RewardScaler(1, 0.99, discards_outliers=False)
     add_rewards(scaler, [1e6] + [1] * 2 * TIMEOUT)
     assert scaler.peak == 1e6
 
@@ -83,7 +90,7 @@ def test_state_survives_saving():
     scaler, restored = RewardScaler(1, 0.99), RewardScaler(2, 0.99)
     add_rewards(scaler, [1e6] + [1, 2] * TIMEOUT)
     restored.load_state_dict(scaler.state_dict())
-    assert (restored.statistics, restored.timeout) == (scaler.statistics, 2 * TIMEOUT)
+    assert (restored.statistics, restored.timeout) == (scaler.statistics, 8 * TIMEOUT)
 
 
 class DistortReward(gym.Wrapper):
