@@ -232,10 +232,10 @@ def train(
         critic_optimizer = sac.make_optimizer(agent.critics, args)
         actor_optimizer = sac.make_optimizer(agent.actor, args, agent.log_alpha)
         reward_scaler = RewardScaler(args.num_envs, args.gamma)
-        saved: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
-        saved.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
+        stateful: dict[str, Any] = dict(target=target, reward_scaler=reward_scaler)
+        stateful.update(critic_optimizer=critic_optimizer, actor_optimizer=actor_optimizer)
 
-        with Run(args, envs, agent, on_evaluation, replay, **saved) as run:
+        with Run(args, envs, agent, on_evaluation, replay, **stateful) as run:
             if run.step == 0:  # --init-from has not loaded the target
                 target.load_state_dict(agent.critics.state_dict())
             learning_starts = max(1, run.limit_warmup(args.learning_starts))

@@ -206,7 +206,8 @@ class BatchedVectorEnv(AgentVectorEnv):
         if (is_done := terminated | truncated).any():
             final_batch = info.get("final_obs")
             require(
-                final_batch is not None and not has_shared_memory(final_batch, batch),
+                final_batch is not None
+                and not has_shared_memory(self.encoder.space, final_batch, batch),
                 "an episode ended, but info['final_obs'] is missing or is the array that the "
                 f"reset overwrote, so a transition would span the reset; {SAME_STEP_FIX}",
             )
@@ -242,10 +243,12 @@ def find_masks(obs: Any, info: dict[str, Any]) -> Any:
     return obs.get("action_mask") if masks is None and isinstance(obs, dict) else masks
 
 
-def has_shared_memory(first: Any, second: Any) -> bool:
-    """For a Dict or a Tuple, only the same object counts: a constant entry may be shared."""
-    are_arrays = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
-    return np.shares_memory(first, second) if are_arrays else first is second
+def has_shared_memory(space: Any, first: Any, second: Any) -> bool:
+    """True only if every entry does, since a constant entry of a Dict may be shared."""
+    if is_object_array(first):
+        return False
+    pairs = zip(iterate_leaves(space, first), iterate_leaves(space, second), strict=True)
+    return all(np.shares_memory(a, b) for (_, a), (_, b) in pairs)
 
 
 def make_backend_envs(config: EnvConfig, num_envs: int, render: bool) -> BatchedVectorEnv:

@@ -41,7 +41,7 @@ def flatten_mask(space: Any, mask: Any) -> np.ndarray:
             raise UsageError(f"the action mask's parts have {sizes} entries; expected {expected}")
         mask = np.concatenate(masks)
     mask = np.asarray(mask)
-    if mask.dtype.kind in "fi" and (mask < 0).any():  # 0 and -inf would be read as the opposite
+    if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():  # 0 and -inf mean the opposite
         raise UsageError("action_mask must be booleans, not offsets for the logits")
     return mask.astype(bool).ravel()
 

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.spaces import Dict, Discrete
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import AddRenderObservation, TransformObservation
 
 from ..env_config import FACTORY_ID, EnvConfig
@@ -86,14 +86,16 @@ def open_env(
     stack.callback(lambda: env is None or env.close())
     env = None
     env = build_env()
-    key = os.getpid(), id(env.unwrapped)
-    require(
-        key not in OPEN_ENVS,
-        f"{config.env_id} returned an environment that is already open, so the episodes would "
-        "mix; construct a new one in each call",
-    )
-    OPEN_ENVS[key] = env.unwrapped
-    stack.callback(OPEN_ENVS.pop, key, None)
+    members = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
+    for instance in (env, *members):
+        key = os.getpid(), id(instance.unwrapped)
+        require(
+            key not in OPEN_ENVS,
+            f"{config.env_id} returned an environment that is already open, so the episodes would "
+            "mix; construct a new one in each call",
+        )
+        OPEN_ENVS[key] = instance.unwrapped
+        stack.callback(OPEN_ENVS.pop, key, None)
     hint = "" if kind is gym.Env else ", which must be vector wrappers for a batched simulator"
     for name in config.env_wrappers:
         with explain_errors(f"cannot apply {name!r}; check --env-wrappers{hint}"):

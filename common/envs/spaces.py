@@ -50,22 +50,33 @@ def serialize_space(space: Any) -> dict[str, Any] | None:
     return None if space is None else {"type": "Space"}
 
 
-def summarize_space(content: dict[str, Any], ignored: tuple[str, ...]) -> Any:
-    """What a serialised space must keep for the weights to mean the same. Frames are resized."""
+def summarize_space(content: dict[str, Any], ignored: tuple[str, ...], is_resized: bool) -> str:
+    """What a serialised space must keep for the weights to mean the same."""
     if "spaces" in content:
         parts = zip(content.get("keys", itertools.count()), content["spaces"], strict=False)
-        return [(key, summarize_space(x, ignored)) for key, x in parts if x["type"] != "Space"]
-    if content.get("dtype") == "uint8" and len(content["shape"]) > 1:
+        entries = [
+            f"{key!r}: {summarize_space(part, ignored, is_resized)}"
+            for key, part in parts
+            if part["type"] != "Space"
+        ]
+        return f"{{{', '.join(entries)}}}"
+    shape = content.get("shape", ())
+    is_frame = content.get("dtype") == "uint8" and len(shape) > 1 and max(shape) >= MIN_IMAGE_SIDE
+    if is_resized and is_frame:
         return "image"
-    return {key: value for key, value in content.items() if key not in (*ignored, "dtype")}
+    names = sorted(content.keys() - {*ignored, "dtype", "type"})
+    return f"{content['type']}({', '.join(f'{name}={content[name]}' for name in names)})"
 
 
 def require_same_spaces(checkpoint: dict[str, Any], envs: Any, is_init_from: bool = False) -> None:
     """Gymnasium's == ignores the order of keys. Format 1 and emulators record no space."""
     bounds, interface = ("low", "high"), envs.serialize_interface()
+    is_resized = len(envs.obs_shape) != 1  # the scripts for vectors flatten an image
     for name, ignored in ("observation_space", bounds), ("action_space", bounds * is_init_from):
         if (saved := checkpoint.get("interface", {}).get(name)) and interface[name]:
-            saved, current = (summarize_space(x, ignored) for x in (saved, interface[name]))
+            saved, current = (
+                summarize_space(x, ignored, is_resized) for x in (saved, interface[name])
+            )
             require(
                 saved == current,
                 f"the saved weights do not fit the environment: they need the {name} {saved}, in "

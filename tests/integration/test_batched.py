@@ -20,6 +20,7 @@ import ppo_multimodal
 import sac_continuous
 from common import UsageError, load_policy, make_envs
 from common.args import resolve_args
+from common.envs.spaces import require_same_spaces
 from examples.batched_navigation import BatchedNavigation
 
 EXAMPLE_ID = f"{ROOT}/examples/batched_navigation.py:BatchedNavigation"
@@ -169,6 +170,34 @@ def test_final_obs_may_be_a_dict_of_batches_with_invalid_rows():
     assert info["final_action_mask"].tolist() == [[0, 1, 1], [0, 1, 0]]
 
 
+def test_a_new_dict_of_the_observations_own_arrays_is_refused_as_final_obs():
+    def convert_step(obs, *rest):
+        return {"count": obs}, *rest[:3], {"final_obs": {"count": obs}}
+
+    class DictCounter(edit_step(convert_step)):
+        single_observation_space = Dict(count=Counter.single_observation_space)
+
+    with pytest.raises(UsageError, match="reset overwrote"):
+        open_envs(partial(DictCounter, lengths=(1,))).step(np.zeros(2, int))
+
+
+def test_one_instance_in_every_row_of_a_sync_vector_env_is_refused():
+    env = RandomEnv()
+    factories = [lambda: env] * 2
+    with pytest.raises(UsageError, match="already open"):
+        open_envs(lambda num_envs: SyncVectorEnv(factories, autoreset_mode="SameStep"))
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (20, 30)])
+def test_a_transposed_uint8_array_does_not_fit_the_saved_space(shape):
+    saved, current = (
+        open_envs(type("Grid", (Counter,), {"single_observation_space": Box(0, 9, x, np.uint8)}))
+        for x in (shape, shape[::-1])
+    )
+    with pytest.raises(UsageError, match=rf"Box\(shape=\({shape[0]}, {shape[1]}\)\)"):
+        require_same_spaces({"interface": saved.serialize_interface()}, current)
+
+
 def test_call_and_set_attr_reach_a_simulator_that_has_them():
     with open_envs(make_sync_envs, "--env-wrappers gymnasium.vector:VectorWrapper") as envs:
         envs.set_attr("level", [1, 2])
@@ -227,6 +256,9 @@ def test_env_workers_are_refused():
         (lambda *step: (*step[:4], step[4] | {"action_mask": np.ones(3)}), r"need \(2, 3\)"),
         (lambda *step: (*step[:4], step[4] | {"action_mask": np.zeros((2, 3))}), "no action"),
         (lambda *step: (*step[:4], step[4] | {"action_mask": -np.eye(2, 3)}), "offsets"),
+        (lambda *step: (*step[:4], step[4] | {"action_mask": 1e9 * np.eye(2, 3)}), "offsets"),
+        (lambda *step: (*step[:4], step[4] | {"action_mask": [[0, np.nan, 0]] * 2}), "offsets"),
+        (lambda *step: (*step[:4], step[4] | {"action_mask": [[0, -(10**20), 0]] * 2}), "offsets"),
         (lambda *step: (*step[:4], step[4] | {"is_success": True}), "one value for each"),
         (lambda obs, *rest: (np.ones((2, 5)), *rest), "declares"),
         (lambda obs, *rest: (obs * np.nan, *rest), "NaN"),
