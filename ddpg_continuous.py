@@ -76,7 +76,7 @@ class Args(RunArgs):
     precision: Precision = "auto"  # of the hidden layers; auto selects bfloat16 where it is faster
     hidden_sizes: tuple[Size, Size] = (128, 128)  # units in the two hidden layers
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
-    normalize_reward: bool = True  # divide rewards by the largest one so far
+    normalize_reward: bool = True  # rescale rewards so that the largest is between 1 and 10
     layer_norm: bool = True  # normalise each network's first hidden layer
     num_envs: Size = 4  # parallel environments
     buffer_size: Count = 1_000_000  # the capacity of the replay buffer, in transitions
@@ -263,12 +263,17 @@ def compute_actor_loss(agent: Agent, obs: Tensor, args: Args) -> Tensor:
     return loss + args.saturation_coef * (unsquashed.abs() - 2).relu().square().mean()
 
 
+def get_reward_scale(max_reward: float, args: Args) -> float:
+    """The critics climb too slowly to larger values, and their noise hides smaller ones."""
+    return max_reward / min(max(max_reward, 1), 10) if args.normalize_reward else 1
+
+
 def update_critics(
     agent: Agent, target: Agent, optimizer: Optimizer, batch: Batch, scale: float, args: Args
 ) -> dict[str, Tensor]:
     """The critics predict returns in units of `scale`."""
     if args.normalize_reward:  # the clip affects only an outlier that `scale` has discarded
-        batch = batch._replace(reward=(batch.reward / scale).clamp(-1, 1))
+        batch = batch._replace(reward=(batch.reward / scale).clamp(-10, 10))
     agent.normalizer.update_statistics(batch.obs)
     loss, q_value = compute_critic_loss(agent, target, batch, args)
     optimizer.zero_grad()
@@ -339,7 +344,7 @@ def train(
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
-                    scale = reward_scaler.max_reward if args.normalize_reward else 1
+                    scale = get_reward_scale(reward_scaler.max_reward, args)
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         columns = replay.sample_batch(args.batch_size, rng)
                         batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))

@@ -380,7 +380,11 @@ def train(
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
-                    scale = reward_scaler.peak / SCALED_MAX_RETURN if args.distributional else 1
+                    scale = (
+                        reward_scaler.max_abs_return / SCALED_MAX_RETURN
+                        if args.distributional
+                        else 1
+                    )
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         columns = replay.sample_batch(args.batch_size, rng)
                         batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))

@@ -78,7 +78,7 @@ class RewardScaler:
         return reward / (scale or 1)
 
     @property
-    def peak(self) -> float:
+    def max_abs_return(self) -> float:
         """The largest magnitude of a return, or 1 before the first reward."""
         return max(self.statistics.max_return, -self.statistics.min_return) or 1.0
 

@@ -31,7 +31,7 @@ def test_running_return_is_taken_over_time():
     returns = [1, 1.5, 1.75, 0, 0, 0]
     assert scaler.statistics.mean == pytest.approx(np.mean(returns))
     assert scaler.statistics.variance == pytest.approx(np.var(returns))
-    assert scaler.peak == 1.75
+    assert scaler.max_abs_return == 1.75
 
 
 @given(st.integers(0, 1000), st.integers(1, 8), st.sampled_from([1e-7, 1, 1e7]))
@@ -48,7 +48,7 @@ def test_statistics_match_a_naive_reference(seed, chunk_count, unit):
             total *= not done[t, env]
     scale = np.hypot(np.std(returns), np.mean(returns) / 10)
     np.testing.assert_allclose(scaled, reward[rows] / scale)
-    assert scaler.peak == pytest.approx(np.abs(returns).max())
+    assert scaler.max_abs_return == pytest.approx(np.abs(returns).max())
 
 
 @pytest.mark.parametrize("outlier", [-1e6, 1e3])
@@ -56,21 +56,21 @@ def test_statistics_match_a_naive_reference(seed, chunk_count, unit):
 def test_an_outlier_counts_until_its_timeout(outlier, first_step):
     scaler = RewardScaler(4, 0.99)
     add_rewards(scaler, [1] * first_step + [outlier] + [1] * (TIMEOUT - 1))
-    assert scaler.peak == abs(outlier)
+    assert scaler.max_abs_return == abs(outlier)
     add_rewards(scaler, [1])
-    assert scaler.peak == 1 and scaler.statistics.mean == 1
+    assert scaler.max_abs_return == 1 and scaler.statistics.mean == 1
 
 
 def test_the_only_reward_of_a_sparse_task_keeps_the_scale():
     scaler = RewardScaler(1, 0.99)
     add_rewards(scaler, [100] + [0] * 3 * TIMEOUT)
-    assert scaler.peak == 100
+    assert scaler.max_abs_return == 100
 
 
 def test_a_rare_reward_that_recurs_is_kept():
     scaler = RewardScaler(1, 0.99)
     add_rewards(scaler, ([100] + [-0.01] * 3 * TIMEOUT) * 3)
-    assert scaler.peak == 100
+    assert scaler.max_abs_return == 100
 
 
 def test_rare_rewards_are_bounded_and_keep_their_ratio():
@@ -83,7 +83,7 @@ def test_rare_rewards_are_bounded_and_keep_their_ratio():
 def test_paper_presets_discard_nothing():
     scaler = RewardScaler(1, 0.99, discards_outliers=False)
     add_rewards(scaler, [1e6] + [1] * 2 * TIMEOUT)
-    assert scaler.peak == 1e6
+    assert scaler.max_abs_return == 1e6
 
 
 def test_state_survives_saving():
