@@ -192,7 +192,9 @@ def test_actor_critic_keeps_its_values(script, run_directory):
 @parametrize_runs("sac_continuous")
 def test_sac_critic_keeps_its_reward_scale(script, run_directory):
     expected = read_checkpoint(run_directory)["agent"]["max_return"].item()
-    assert load_reward_scaler(reload_checkpoint(script, run_directory)).peak == expected > 1
+    assert (
+        load_reward_scaler(reload_checkpoint(script, run_directory)).max_abs_return == expected > 1
+    )
 
 
 @pytest.mark.slow
