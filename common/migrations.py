@@ -86,9 +86,10 @@ def migrate_curious_gan(checkpoint: Checkpoint) -> None:
         if kwargs.get("available_buttons") == ["TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD"]:
             del kwargs["available_buttons"]
         settings["env_kwargs"] = json.dumps(kwargs)
-    if checkpoint["format"] <= 2 and "parts" in checkpoint:
+    model = checkpoint.get("parts", {}).get("model")
+    if model and "noise_weights" not in model:  # formats 1 and 2
         # Zero weights on the noise input give the deterministic generator that was saved.
-        model, action_count = checkpoint["parts"]["model"], len(checkpoint["agent"]["actor.bias"])
+        action_count = len(checkpoint["agent"]["actor.bias"])
         model["noise_weights"] = torch.zeros(action_count, len(model["generator.0.bias"]))
         indices = checkpoint["parts"]["model_optimizer"]["param_groups"][0]["params"]
         indices.append(len(indices))
