@@ -51,7 +51,6 @@ from common import (
     evaluate_checkpoint,
     parse_args,
     prepare_run,
-    require,
     require_actions,
     require_memory,
     run_command,
@@ -80,14 +79,14 @@ class Args(RunArgs):
     layer_norm: bool = True  # normalise each network's first hidden layer
     num_envs: Size = 4  # parallel environments
     buffer_size: Count = 1_000_000  # the capacity of the replay buffer, in transitions
-    learning_starts: Natural = 1_000  # steps with random actions before the first update
-    train_frequency: Count = 4  # steps per update of the critic, whatever --num-envs is
+    learning_starts: Natural = 1_000  # random steps; by default at most 10% of the budget
+    train_frequency: Count = 8  # steps per update of the critic, whatever --num-envs is
     batch_size: Count = 256  # transitions per update
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
-    learning_rate: Positive = 1e-3  # the critic's learning rate
-    actor_learning_rate: Positive = 1e-3  # the actor's learning rate
+    learning_rate: Positive = 2e-3  # the critic's learning rate
+    actor_learning_rate: Positive = 2e-3  # the actor's learning rate
     gamma: Fraction = 0.99  # the discount factor
-    tau: Fraction = 0.05  # how far the target networks move after each update of the actor
+    tau: Fraction = 0.2  # how far the target networks move after each update of the actor
     noise: Literal["gaussian", "ou"] = "gaussian"  # ou: Ornstein-Uhlenbeck, correlated in time
     exploration_noise: NonNegative = 0.2  # its standard deviation, in half action ranges
     saturation_coef: NonNegative = 0.1  # the weight of the penalty on a saturated actor
@@ -99,10 +98,6 @@ class Args(RunArgs):
 
     def validate_args(self) -> None:
         self.reject_inactive_flags(self.policy_noise, "--policy-noise", "noise_clip")
-        require(
-            self.learning_starts < min(self.total_timesteps, self.buffer_size),
-            "no update would run; set --learning-starts below --total-timesteps and --buffer-size",
-        )
 
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -18,14 +18,14 @@ not clipped; actions are random until learning starts; evaluation is without noi
 0.001; FIRE replaces the first action of each life; and --precision auto may use bfloat16. Outside
 Atari, where rewards are not clipped, they are rescaled so that the returns fit the support.
 
-`fast` departs further, for the best score per minute: ppo_atari.py's small frames, network and
-Muon optimiser, a lower gamma, half the replay ratio, an initial return distribution near 0, and
-reward rescaling on Atari too. `strong`, for longer runs, adds max-pooling and weight decay, and
-returns to the paper's gamma, n and reward scale. `vector`, the default for observations other than
-images, is `fast` with an MLP on normalised inputs. It is epsilon-greedy, which makes its update
-cheaper. Action masks restrict acting, exploration and the target's argmax.
+`strong`, the default, departs further: ppo_atari.py's max-pooled network on 42x42 frames, its Muon
+optimiser with weight decay, half the replay ratio, and an initial return distribution near 0.
+`fast`, which is fitted to Pong, has no pooling or weight decay, a lower gamma, a larger n, and
+reward rescaling on Atari too. `vector`, the default for observations other than images, has an MLP
+on normalised inputs. It is epsilon-greedy, which makes its update cheaper. Action masks restrict
+acting, exploration and the target's argmax.
 
-    python dqn_rainbow.py --env-id BreakoutNoFrameskip-v4 --preset strong
+    python dqn_rainbow.py --env-id BreakoutNoFrameskip-v4
     python dqn_rainbow.py --env-id CartPole-v1
 """
 
@@ -82,32 +82,32 @@ class Args(PixelArgs):
     network_flags += ("n_atoms", "noise_std", "hidden_size")
     resume_flags = (*PixelArgs.resume_flags, "optimizer", "prioritized")
 
-    # The defaults shown are fast's. Without this flag, observations other than images get vector's.
-    preset: Literal["fast", "strong", "paper", "data-efficient", "vector"] = "fast"
+    # The defaults shown are strong's. Without this flag, observations other than images get vector.
+    preset: Literal["strong", "fast", "paper", "data-efficient", "vector"] = "strong"
     env_id: str = "PongNoFrameskip-v4"  # an Atari id, or any environment with Discrete actions
-    total_timesteps: Count = 400_000  # agent steps, summed over all environments
+    total_timesteps: Count = 1_000_000  # agent steps, summed over all environments
     screen_size: ScreenSize = 42  # frames are resized to a square of this side
-    network: Literal["small", "pooled", "nature", "data-efficient"] = "small"  # see NETWORKS
+    network: Literal["pooled", "small", "nature", "data-efficient"] = "pooled"  # see NETWORKS
     hidden_size: Size = 64  # with --preset vector, the units in each hidden layer
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the encoder; the heads get Adam
     greedy: bool = False  # evaluate at epsilon 0 instead of 0.001
     double: bool = True  # the online network selects the next action
     dueling: bool = True  # separate heads for the state's value and the actions' advantages
     prioritized: bool = True  # sample transitions by their last loss
-    n_step: Count = 5  # rewards in each target
+    n_step: Count = 3  # rewards in each target
     distributional: bool = True  # predict a distribution over --n-atoms returns
     noisy: bool = True  # explore by noisy layers; without them, epsilon-greedy
     num_envs: Size = 8  # parallel environments
-    buffer_size: Count = 200_000  # the capacity of the replay buffer, in transitions
-    learning_starts: Natural = 10_000  # steps before the first update
+    buffer_size: Count = 500_000  # the capacity of the replay buffer, in transitions
+    learning_starts: Natural = 10_000  # random steps; by default at most 10% of the budget
     train_frequency: Count = 32  # steps per update, whatever --num-envs is
     batch_size: Count = 128  # transitions per update
     target_network_frequency: Count = 2_000  # steps between copies to the target network
     learning_rate: Positive = 1e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
-    weight_decay: NonNegative = 0.0  # with muon, of the encoder's matrices
+    weight_decay: NonNegative = 0.1  # with muon, of the encoder's matrices
     adam_eps: Positive = 1e-7  # the epsilon in Adam's denominator
-    gamma: Fraction = 0.97  # the discount factor
+    gamma: Fraction = 0.99  # the discount factor
     n_atoms: Size = 51  # the number of returns in the distribution's support
     v_min: float | None = None  # the lowest atom; None: derived from the environment and --gamma
     v_max: float | None = None  # the highest atom; None: likewise
@@ -158,21 +158,14 @@ class Args(PixelArgs):
 
 
 PAPER_DEFAULTS = dict(screen_size=84, optimizer="adam", anneal_lr=False, batch_size=32, num_envs=4)
-PAPER_DEFAULTS |= dict(adam_eps=1.5e-4, gamma=0.99, priority_beta=0.4, anneal_noise=False)
+PAPER_DEFAULTS |= dict(adam_eps=1.5e-4, weight_decay=0.0, priority_beta=0.4, anneal_noise=False)
+SHORT_RUN_DEFAULTS = dict(network="small", buffer_size=200_000, weight_decay=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
-    "strong": dict(
-        total_timesteps=1_000_000,
-        network="pooled",
-        n_step=3,
-        buffer_size=500_000,
-        weight_decay=0.1,
-        gamma=0.99,
-    ),
+    "fast": dict(SHORT_RUN_DEFAULTS, total_timesteps=400_000, n_step=5, gamma=0.97),
     "paper": dict(
         PAPER_DEFAULTS,
         total_timesteps=50_000_000,
         network="nature",
-        n_step=3,
         buffer_size=1_000_000,
         learning_starts=20_000,
         train_frequency=4,
@@ -194,6 +187,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         noise_std=0.1,
     ),
     "vector": dict(
+        SHORT_RUN_DEFAULTS,
         total_timesteps=150_000,
         frame_stack=1,
         precision="float32",
@@ -205,7 +199,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_frequency=8,
         target_network_frequency=250,
         learning_rate=2e-3,
-        gamma=0.99,
     ),
 }
 Args.presets = PRESETS

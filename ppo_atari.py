@@ -16,13 +16,13 @@ bootstrapping at truncation. The authors' ppo2 (openai/baselines) clips the valu
 by 0.25, treats truncation as terminal, and clears the frame stack after a lost life; `paper` does
 none of these. FIRE replaces the first action of each life, and --precision auto may use bfloat16.
 
-`fast` departs further, for the best score per minute: 42x42 frames with the mean frame subtracted,
-a network a twentieth the size with LayerNorm, larger steps, and the Muon optimiser, which
-orthogonalises each matrix's update (kellerjordan.github.io/posts/muon). `strong`, for longer runs,
-adds larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic that
-classifies the return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
+`fast` departs further, to win at Pong in minutes: 42x42 frames with the mean frame subtracted, a
+network a twentieth the size with LayerNorm, larger steps, and the Muon optimiser, which
+orthogonalises each matrix's update (kellerjordan.github.io/posts/muon). `strong`, the default, adds
+larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic that classifies the
+return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
 
-    python ppo_atari.py --env-id BreakoutNoFrameskip-v4 --preset strong
+    python ppo_atari.py --env-id BreakoutNoFrameskip-v4
 """
 
 import math
@@ -78,12 +78,12 @@ class Args(PixelArgs):
     network_flags = (*PixelArgs.network_flags, "network", "distributional")
     resume_flags = (*PixelArgs.resume_flags, "optimizer")
 
-    preset: Literal["fast", "strong", "paper"] = "fast"  # the defaults shown here are fast's
+    preset: Literal["strong", "fast", "paper"] = "strong"  # the defaults shown here are strong's
     env_id: str = "PongNoFrameskip-v4"  # an Atari id, or any Gymnasium id with image observations
-    total_timesteps: Count = 500_000  # agent steps, summed over all environments
-    screen_size: ScreenSize = 42  # frames are resized to a square of this side
-    network: Literal["small", "pooled", "nature"] = "small"  # see NETWORKS
-    distributional: bool = False  # the critic classifies the return, instead of regressing it
+    total_timesteps: Count = 1_000_000  # agent steps, summed over all environments
+    screen_size: ScreenSize = 56  # frames are resized to a square of this side
+    network: Literal["pooled", "small", "nature"] = "pooled"  # see NETWORKS
+    distributional: bool = True  # the critic classifies the return, instead of regressing it
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the encoder; the heads get Adam
     greedy: bool = False  # evaluate with the most probable action instead of sampling
     num_envs: Size = 16  # parallel environments
@@ -92,9 +92,9 @@ class Args(PixelArgs):
     update_epochs: Count = 3  # epochs over each rollout
     learning_rate: Positive = 3e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
-    weight_decay: NonNegative = 0.0  # with muon, of the encoder's matrices
-    gamma: Fraction = 0.99  # the discount factor
-    gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 Monte Carlo ones
+    weight_decay: NonNegative = 0.1  # with muon, of the encoder's matrices
+    gamma: Fraction = 0.98  # the discount factor
+    gae_lambda: Fraction = 0.8  # 0 gives one-step TD advantages, 1 Monte Carlo ones
     clip_coef: Positive = 0.3  # how far the probability ratio may move from 1
     anneal_clip: bool = False  # decay --clip-coef linearly to 0
     clip_vloss: bool = False  # also clip the change in the values
@@ -111,17 +111,11 @@ class Args(PixelArgs):
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
 
 
+SHARED_DEFAULTS = dict(distributional=False, weight_decay=0.0, gamma=0.99, gae_lambda=0.95)
 PRESETS: dict[str, dict[str, Any]] = {
-    "strong": dict(
-        total_timesteps=1_000_000,
-        screen_size=56,
-        network="pooled",
-        distributional=True,
-        weight_decay=0.1,
-        gamma=0.98,
-        gae_lambda=0.8,
-    ),
+    "fast": dict(SHARED_DEFAULTS, total_timesteps=500_000, screen_size=42, network="small"),
     "paper": dict(
+        SHARED_DEFAULTS,
         total_timesteps=10_000_000,
         screen_size=84,
         network="nature",

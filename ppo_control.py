@@ -13,7 +13,8 @@ it adds observation and reward normalisation, orthogonal initialisation, per-min
 normalisation, gradient clipping, learning rate annealing and Adam epsilon 1e-5. As in
 Stable-Baselines3, the value loss is unclipped with weight 0.5 (ppo2: clipped, 0.25) and values are
 bootstrapped at truncation. Unlike ppo2, normalisation statistics are updated once per rollout, and
-rewards are divided by sqrt(variance + (mean / 10) ** 2) of the returns.
+rewards are divided by sqrt(variance + (mean / 10) ** 2) of the returns. `fast` has shorter
+rollouts, and takes fewer, larger steps with ppo_atari.py's Muon optimiser, up to --target-kl.
 
     python ppo_control.py --env-id LunarLander-v3 --total-timesteps 1000000
 """
@@ -34,6 +35,7 @@ from common import (
     ActionScaler,
     Count,
     Fraction,
+    Muon,
     NonNegative,
     Positive,
     Result,
@@ -62,6 +64,7 @@ class Args(RunArgs):
     algorithm = "ppo_control"
     supports_action_masks = True
     network_flags = ("hidden_size", "distribution", "memory", "normalize_obs")
+    resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's
     env_id: str = "Acrobot-v1"  # a Gymnasium id, module:Name or file.py:Name
@@ -73,11 +76,12 @@ class Args(RunArgs):
     bptt_steps: Count = 16  # with --memory, the sequence length for backpropagation
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
     normalize_reward: bool = True  # rescale rewards so that returns have variance 1
+    optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
     num_envs: Size = 16  # parallel environments
-    num_steps: Count = 128  # steps per environment between updates
-    num_minibatches: Count = 8  # gradient steps per epoch
-    update_epochs: Count = 10  # epochs over each rollout
-    learning_rate: Positive = 1e-3  # the initial learning rate
+    num_steps: Count = 64  # steps per environment between updates
+    num_minibatches: Count = 4  # gradient steps per epoch
+    update_epochs: Count = 4  # epochs over each rollout
+    learning_rate: Positive = 2e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
     gamma: Fraction = 0.99  # the discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 Monte Carlo ones
@@ -86,7 +90,7 @@ class Args(RunArgs):
     ent_coef: NonNegative | None = None  # the entropy bonus's weight; None: 0 for a Box, else 0.01
     vf_coef: NonNegative = 0.5  # the weight of the squared value error; CleanRL's is halved
     max_grad_norm: Positive = 0.5  # the gradient's norm is clipped to this
-    target_kl: Positive | None = None  # skip an update's remaining epochs once the KL exceeds this
+    target_kl: Positive | None = 0.02  # skip an update's remaining epochs once the KL exceeds this
     graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     @property
@@ -100,21 +104,9 @@ class Args(RunArgs):
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches, length)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": dict(
-        total_timesteps=1_000_000,
-        num_envs=1,
-        num_steps=2048,
-        num_minibatches=32,
-        update_epochs=10,
-        learning_rate=3e-4,
-        gamma=0.99,
-        gae_lambda=0.95,
-        clip_coef=0.2,
-        ent_coef=0.0,
-        hidden_size=64,
-    )
-}
+PAPER_DEFAULTS = dict(total_timesteps=1_000_000, optimizer="adam", target_kl=None, num_envs=1)
+PAPER_DEFAULTS |= dict(num_steps=2048, num_minibatches=32, update_epochs=10, learning_rate=3e-4)
+PRESETS: dict[str, dict[str, Any]] = {"paper": dict(PAPER_DEFAULTS, ent_coef=0.0)}
 Args.presets = PRESETS
 
 
@@ -411,6 +403,13 @@ def update_agent(agent: Agent, optimizer: Optimizer, batch: Batch, args: Args) -
     return means | {"explained_variance": 1 - batch.advantage.var() / (target.var() + 1e-8)}
 
 
+def make_optimizer(agent: Agent, args: Args) -> Optimizer:
+    if args.optimizer == "adam":
+        return torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    hidden = [*agent.actor[:-1].parameters(), *agent.critic[:-1].parameters()]
+    return Muon(agent.parameters(), hidden, args.learning_rate, eps=1e-5)
+
+
 def train(
     args: Args, env_factory: Callable | None = None, on_evaluation: Callable | None = None
 ) -> Result:
@@ -421,7 +420,7 @@ def train(
         if args.ent_coef is None:  # entropy would raise log_std without changing clipped actions
             args.ent_coef = 0.0 if isinstance(envs.single_action_space, Box) else 0.01
         agent = Agent(envs, args).to(args.device)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = make_optimizer(agent, args)
         reward_scaler = RewardScaler(args.num_envs, args.gamma, args.preset != "paper")
         stateful: dict[str, Any] = dict(optimizer=optimizer, reward_scaler=reward_scaler)
 

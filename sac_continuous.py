@@ -10,9 +10,9 @@ Haarnoja et al. (2018), "Soft Actor-Critic Algorithms and Applications", arxiv.o
 `paper` has the settings of their table 1. Departures: the first actions are random, the
 temperature's loss is linear in log(alpha), output layers start near 0, and --precision auto may use
 bfloat16. `fast` follows SimBa (Lee et al. 2025, arxiv.org/abs/2410.09754) in its standardised
-observations, LayerNorm, weight decay and higher target entropy, and FlashSAC
-(github.com/Holiday-Robot/FlashSAC) in its distributional critics on scaled rewards and its delayed
-actor. Its networks are far smaller than theirs, and take few, large steps with the Muon optimiser.
+observations, LayerNorm and weight decay, and FlashSAC (github.com/Holiday-Robot/FlashSAC) in its
+distributional critics on scaled rewards and its delayed actor. Its small networks take few, large
+steps with the Muon optimiser. A long warm-up and a high initial entropy keep it from a poor gait.
 
     python sac_continuous.py --env-id HalfCheetah-v5 --total-timesteps 300000
 """
@@ -61,13 +61,15 @@ from common import (
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 # The distributional critics' support is [-V_MAX, V_MAX]. Rewards are scaled so that the largest
 # discounted sum so far is SCALED_MAX_RETURN, which leaves a margin for a better policy.
-ATOM_COUNT, V_MAX, SCALED_MAX_RETURN = 51, 5.0, 4.0
+V_MAX, SCALED_MAX_RETURN = 5.0, 4.0
+Losses = dict[str, Tensor]
 
 
 @dataclass
 class Args(RunArgs):
     algorithm = "sac_continuous"
     network_flags = ("hidden_sizes", "layer_norm", "normalize_obs", "distributional", "alpha")
+    network_flags += ("n_atoms",)
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's
@@ -78,51 +80,42 @@ class Args(RunArgs):
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
     layer_norm: bool = True  # normalise the hidden layers
     distributional: bool = True  # the critics predict distributions of returns, on scaled rewards
+    n_atoms: Size = 101  # the number of returns in their support
     greedy: bool = True  # evaluate with the mean action instead of sampling
     num_envs: Size = 4  # parallel environments
     buffer_size: Count = 1_000_000  # the capacity of the replay buffer, in transitions
-    learning_starts: Natural = 1_000  # steps with random actions before the first update
+    learning_starts: Natural = 10_000  # random steps; by default at most 10% of the budget
     train_frequency: Count = 4  # steps per update of the critics, whatever --num-envs is
     batch_size: Count = 256  # transitions per update
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
     learning_rate: Positive = 1e-3  # of the critics, the actor and the temperature
+    anneal_lr: bool = True  # decay the learning rate linearly to 0
     weight_decay: NonNegative = 0.05  # with muon, of the hidden layers' matrices
     gamma: Fraction = 0.99  # the discount factor
-    tau: Fraction = 0.05  # how far the target critics move after each update
+    tau: Fraction = 0.1  # how far the target critics move after each update
     alpha: Positive = 0.01  # the initial temperature: the weight of the entropy
-    target_entropy: float = -0.5  # per action dimension; the temperature is tuned to keep it
+    target_entropy: float = -1.0  # per action dimension; the temperature is tuned to keep it
+    anneal_entropy: bool = True  # the target starts at 0, and reaches --target-entropy at the end
     policy_frequency: Count = 2  # updates of the critics per update of the actor
     graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
+    def get_defaults(self) -> dict[str, Any]:
+        return {"anneal_entropy": False} if self.is_explicit("target_entropy") else {}
+
     def validate_args(self) -> None:
+        self.reject_inactive_flags(self.distributional, "--distributional", "n_atoms")
+        require(self.n_atoms > 1, "--n-atoms must be 2 or more")
         self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
-        require(
-            self.target_entropy < math.log(2),
-            "--target-entropy must be below 0.69, the entropy of a uniform action in [-1, 1]",
-        )
-        require(
-            self.learning_starts < min(self.total_timesteps, self.buffer_size),
-            "no update would run; set --learning-starts below --total-timesteps and --buffer-size",
-        )
+        message = "--target-entropy must be below 0.69, the entropy of a uniform action in [-1, 1]"
+        require(self.target_entropy < math.log(2), message)
 
 
+PAPER_DEFAULTS = dict(total_timesteps=1_000_000, hidden_sizes=(256, 256), optimizer="adam")
+PAPER_DEFAULTS |= dict(normalize_obs=False, layer_norm=False, distributional=False)
+PAPER_DEFAULTS |= dict(num_envs=1, learning_starts=1_000, train_frequency=1, policy_frequency=1)
+PAPER_DEFAULTS |= dict(learning_rate=3e-4, anneal_lr=False, weight_decay=0.0, tau=0.005)
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper": dict(
-        total_timesteps=1_000_000,
-        hidden_sizes=(256, 256),
-        normalize_obs=False,
-        layer_norm=False,
-        distributional=False,
-        num_envs=1,
-        train_frequency=1,
-        policy_frequency=1,
-        optimizer="adam",
-        learning_rate=3e-4,
-        weight_decay=0.0,
-        tau=0.005,
-        alpha=1.0,
-        target_entropy=-1.0,
-    )
+    "paper": dict(PAPER_DEFAULTS, alpha=1.0, anneal_entropy=False)
 }
 Args.presets = PRESETS
 
@@ -141,6 +134,8 @@ class Network(nn.Module):
         self.head = nn.Linear(second, outputs)
         nn.init.uniform_(self.head.weight, -3e-3, 3e-3)  # start with outputs near 0
         nn.init.zeros_(self.head.bias)
+        if args.layer_norm:  # with a small bias, LayerNorm would discard the input's magnitude
+            nn.init.uniform_(self.first.bias, -1, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden = self.first_norm(self.first(inputs)).relu_()
@@ -178,10 +173,10 @@ class Agent(nn.Module):
         self.greedy = args.greedy
         self.normalizer = Normalizer(obs_size) if args.normalize_obs else ToFloat32()
         self.actor = Network(obs_size, 2 * action_size, args)
-        sizes = obs_size + action_size, ATOM_COUNT if args.distributional else 1
+        sizes = obs_size + action_size, args.n_atoms if args.distributional else 1
         self.critics = nn.ModuleList(Network(*sizes, args) for _ in range(2))
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
-        self.register_buffer("support", torch.linspace(-V_MAX, V_MAX, ATOM_COUNT), persistent=False)
+        self.register_buffer("support", torch.linspace(-V_MAX, V_MAX, sizes[1]), persistent=False)
 
     def rsample_action(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """From normalised observations to an action that gradients flow through, and log_prob."""
@@ -297,7 +292,7 @@ def compute_critic_loss(agent: Agent, target: nn.ModuleList, batch: Batch, args:
 
 
 @compile_if_enabled
-def compute_actor_loss(agent: Agent, obs: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def compute_actor_loss(agent: Agent, obs: Tensor, target_entropy: float) -> tuple[Tensor, Losses]:
     """Equation 7 for the actor plus equation 18 for the temperature, and diagnostics."""
     inputs, alpha = agent.normalizer(obs), agent.log_alpha.detach().exp()
     action, log_prob = agent.rsample_action(inputs)
@@ -305,14 +300,14 @@ def compute_actor_loss(agent: Agent, obs: Tensor, args: Args) -> tuple[Tensor, d
     loss = (alpha * log_prob - q_values.amin(dim=0)).mean()
     entropy = -log_prob.detach().mean()
     # The temperature falls while the entropy is above its target, and rises while it is below.
-    alpha_loss = agent.log_alpha * (entropy - args.target_entropy * action.shape[1])
+    alpha_loss = agent.log_alpha * (entropy - target_entropy * action.shape[1])
     diagnostics = {"q_values": q_values.detach().mean(), "entropy": entropy, "alpha": alpha}
     return loss + alpha_loss, diagnostics | {"actor_loss": loss.detach()}
 
 
 def update_critics(
     agent: Agent, target: nn.ModuleList, optimizer: Optimizer, batch: Batch, args: Args
-) -> dict[str, Tensor]:
+) -> Losses:
     agent.normalizer.update_statistics(batch.obs)
     loss = compute_critic_loss(agent, target, batch, args)
     optimizer.zero_grad()
@@ -323,8 +318,8 @@ def update_critics(
     return {"critic_loss": loss.detach()}
 
 
-def update_actor(agent: Agent, optimizer: Optimizer, obs: Tensor, args: Args) -> dict[str, Tensor]:
-    loss, diagnostics = compute_actor_loss(agent, obs, args)
+def update_actor(agent: Agent, optimizer: Optimizer, obs: Tensor, target_entropy: float) -> Losses:
+    loss, diagnostics = compute_actor_loss(agent, obs, target_entropy)
     optimizer.zero_grad()
     # `inputs` skips the critics' unused gradients.
     weights = [x for x in (*agent.actor.parameters(), agent.log_alpha) if x.requires_grad]
@@ -339,6 +334,13 @@ def make_optimizer(network: nn.Module, args: Args, *other_weights: Tensor) -> Op
         return torch.optim.Adam(weights, args.learning_rate, fused=True)
     hidden = [weight for name, weight in network.named_parameters() if "head" not in name]
     return Muon(weights, hidden, args.learning_rate, 1e-8, args.weight_decay, args.precision)
+
+
+def apply_schedules(run: Run, optimizers: list[Optimizer], args: Args) -> float:
+    """Sets the learning rates, and returns the target entropy."""
+    for optimizer in optimizers if args.anneal_lr else ():
+        optimizer.param_groups[0]["lr"] = run.anneal_value(args.learning_rate)
+    return args.target_entropy * (1 - run.remaining_fraction if args.anneal_entropy else 1)
 
 
 def train(
@@ -363,7 +365,7 @@ def train(
                 target.load_state_dict(agent.critics.state_dict())
             learning_starts = run.limit_warmup(args.learning_starts)
             rng = np.random.default_rng(run.seed)
-            losses: dict[str, Tensor] = {}
+            losses: Losses = {}
             obs, _ = envs.reset(seed=run.seed)
             while run.should_continue():
                 if run.is_new_env and run.step < args.learning_starts:
@@ -380,18 +382,16 @@ def train(
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
-                    scale = (
-                        reward_scaler.max_abs_return / SCALED_MAX_RETURN
-                        if args.distributional
-                        else 1
-                    )
+                    entropy = apply_schedules(run, [critic_optimizer, actor_optimizer], args)
+                    max_return = reward_scaler.max_abs_return
+                    scale = max_return / SCALED_MAX_RETURN if args.distributional else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         columns = replay.sample_batch(args.batch_size, rng)
                         batch = Batch(*(torch.as_tensor(x, device=args.device) for x in columns))
                         batch = batch._replace(reward=batch.reward / scale)
                         losses |= update_critics(agent, target, critic_optimizer, batch, args)
                         if update_index % args.policy_frequency == 0:
-                            losses |= update_actor(agent, actor_optimizer, batch.obs, args)
+                            losses |= update_actor(agent, actor_optimizer, batch.obs, entropy)
                             losses["q_values"] *= scale  # in the environment's units
                         run.log_losses(losses, critic_optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()

@@ -73,6 +73,10 @@ def resolve_args[Args: RunArgs](given: Args, env_factory: Any = None) -> Args:
     settings["env_id"], settings["env_kwargs"] = args.env_id, args.env_kwargs
     args = create_args(cls, settings, env_factory)
     state = vars(args)
+    step_limit = min(args.total_timesteps, state.get("buffer_size", math.inf))
+    is_new_run = not (args.resume or args.evaluate)
+    if is_new_run and "learning_starts" in state.keys() - explicit.keys():
+        state["learning_starts"] = min(state["learning_starts"], step_limit // 10)
     state["implicit"] = {name: None for name in get_flag_names(cls) if name not in explicit}
     state.update({name: value for name, value in vars(given).items() if name not in state})
 
@@ -91,6 +95,10 @@ def resolve_args[Args: RunArgs](given: Args, env_factory: Any = None) -> Args:
     reserved = RESERVED_INFO_KEYS.intersection(args.info_keys)
     require(not reserved, f"--info-keys cannot log {reserved}: the run's files use that name")
     args.validate_args()
+    require(
+        state.get("learning_starts", 0) < step_limit,
+        "no update would run; set --learning-starts below --total-timesteps and --buffer-size",
+    )
     state["device"] = select_device(args.device)
     state["num_threads"] = args.num_threads or select_thread_count(args)
     if state.get("precision") == "auto":

@@ -15,7 +15,7 @@ from torch import nn
 from .errors import UsageError, require
 from .trust import sign_settings
 
-FORMAT = 4
+FORMAT = 5
 
 
 @contextmanager

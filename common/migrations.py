@@ -16,6 +16,11 @@ FORMAT_1_NAMES = {
     ),
     "dqn_rainbow": {"volume": "noise_scale"},
 }
+# The values with which a run was trained if it was saved before these flags existed.
+IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
+    "ppo_control": dict(optimizer="adam", target_kl=None),
+    "sac_continuous": dict(n_atoms=51, anneal_lr=False, anneal_entropy=False),
+}
 
 
 def rename_keys(state: dict[Any, Any], renames: dict[str, str]) -> None:
@@ -111,6 +116,9 @@ def migrate_checkpoint(checkpoint: Checkpoint, args_class: Any) -> None:
     """A subclass of a script's Args gets that script's migration."""
     algorithms = [getattr(cls, "algorithm", "") for cls in args_class.__mro__]
     algorithm = next(filter(MIGRATIONS.get, algorithms), "")
+    checkpoint["args"] = IMPLIED_SETTINGS.get(algorithm, {}) | checkpoint["args"]
+    if checkpoint["format"] == 4:
+        return
     parts = checkpoint.get("parts", {})
     if checkpoint["format"] == 1:
         checkpoint["args"]["action_masks"] = False

@@ -31,7 +31,6 @@ from common import (
     Count,
     Fraction,
     Natural,
-    NonNegative,
     Normalizer,
     Positive,
     Result,
@@ -57,22 +56,14 @@ class Args(sac.Args):
     env_id: str = "envpool:FetchReach-v4"  # an id with goals, module:Name or file.py:Name
     total_timesteps: Count = 50_000  # agent steps, summed over all environments
     relabel_fraction: Fraction = 0.8  # of each batch gets an achieved goal; 0 is plain SAC
-    hidden_sizes: tuple[Size, Size] = (128, 128)  # units in the two hidden layers
-    normalize_obs: bool = True  # use the goal's offset, and rescale to mean 0 and variance 1
-    layer_norm: bool = True  # normalise the hidden layers
-    distributional: bool = True  # the critics predict distributions of returns, on scaled rewards
     num_envs: Size = 8  # parallel environments
-    learning_starts: Natural = 2_000  # steps with random actions before the first update
+    learning_starts: Natural = 2_000  # random steps; by default at most 10% of the budget
     train_frequency: Count = 16  # steps per update of the critics, whatever --num-envs is
-    batch_size: Count = 256  # transitions per update
-    optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
-    learning_rate: Positive = 1e-3  # of the critics, the actor and the temperature
-    weight_decay: NonNegative = 0.05  # with muon, of the hidden layers' matrices
+    anneal_lr: bool = False  # decay the learning rate linearly to 0
     gamma: Fraction = 0.9  # the discount factor; raise it if a goal is over 10 steps away
     tau: Fraction = 0.05  # how far the target critics move after each update
     alpha: Positive = 0.003  # the initial temperature: the weight of the entropy
-    target_entropy: float = -1.0  # per action dimension; the temperature is tuned to keep it
-    policy_frequency: Count = 2  # updates of the critics per update of the actor
+    anneal_entropy: bool = False  # the target starts at 0, and reaches --target-entropy at the end
 
     def get_env_config(self) -> Any:
         config = super().get_env_config()
@@ -257,18 +248,16 @@ def train(
                 run.record_steps(args.num_envs, info["episodes"])
 
                 if len(replay) >= learning_starts:
-                    scale = (
-                        reward_scaler.max_abs_return / sac.SCALED_MAX_RETURN
-                        if args.distributional
-                        else 1
-                    )
+                    entropy = sac.apply_schedules(run, [critic_optimizer, actor_optimizer], args)
+                    max_return = reward_scaler.max_abs_return
+                    scale = max_return / sac.SCALED_MAX_RETURN if args.distributional else 1
                     for update_index in run.get_crossed_intervals(args.train_frequency):
                         arrays = replay.sample_batch(args.batch_size, rng)
                         batch = sac.Batch(*(torch.as_tensor(x, device=args.device) for x in arrays))
                         batch = batch._replace(reward=batch.reward / scale)
                         losses |= sac.update_critics(agent, target, critic_optimizer, batch, args)
                         if update_index % args.policy_frequency == 0:
-                            losses |= sac.update_actor(agent, actor_optimizer, batch.obs, args)
+                            losses |= sac.update_actor(agent, actor_optimizer, batch.obs, entropy)
                             losses["q_values"] *= scale  # in the environment's units
                         run.log_losses(losses, critic_optimizer.param_groups[0]["lr"])
                 run.save_checkpoint_if_due()

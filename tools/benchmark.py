@@ -60,8 +60,10 @@ CARTPOLE, FLOAT32 = "--env-id CartPole-v1", "--precision float32"
 ROWS = {
     "ppo-paper": Row("ppo_atari", "--preset paper", 1024, 2048),
     "ppo-paper-float32": Row("ppo_atari", f"--preset paper {FLOAT32}", 1024, 2048),
-    "ppo-fast": Row("ppo_atari", "", 3072, 6144),
-    "ppo-fast-vs-zoo": Row("ppo_atari", "", 2048, 10_240, "--preset paper", peer_steps=2048),
+    "ppo-fast": Row("ppo_atari", "--preset fast", 3072, 6144),
+    "ppo-fast-vs-zoo": Row(
+        "ppo_atari", "--preset fast", 2048, 10_240, "--preset paper", peer_steps=2048
+    ),
     "a2c": Row("actor_critic_cartpole", "", 1024, 10_240),
     "a2c-race": Row("actor_critic_cartpole", "", 0, 200_000, "--num-steps 5", target_return=475),
     "ddpg": Row("ddpg_continuous", DDPG, 200, 500),
@@ -88,7 +90,9 @@ ROWS = {
     "dqn-float32": Row("dqn_rainbow", f"{DQN} {FLOAT32}", 500, 600),
     "rainbow-paper": Row("dqn_rainbow", RAINBOW, 500, 600),
     "rainbow-paper-float32": Row("dqn_rainbow", f"{RAINBOW} {FLOAT32}", 500, 600),
-    "rainbow-fast-vs-zoo": Row("dqn_rainbow", REPLAY, 1024, 6144, RAINBOW, peer_steps=600),
+    "rainbow-fast-vs-zoo": Row(
+        "dqn_rainbow", f"--preset fast {REPLAY}", 1024, 6144, RAINBOW, peer_steps=600
+    ),
     "a2c-pixels": Row("a3c_shared", A2C, 2000, 8000),
     "a2c-pixels-float32": Row("a3c_shared", f"{A2C} {FLOAT32}", 2000, 8000),
     "a3c-fast-vs-zoo": Row(

@@ -136,20 +136,20 @@ def test_critic_update_trains_both_critics_and_moves_the_target_by_tau():
 
 @pytest.mark.parametrize(("log_std", "sign"), [(0, -1), (-5, 1)])
 def test_temperature_rises_only_while_the_entropy_is_below_its_target(log_std, sign):
-    args, _, agent = build_agent(script)
+    _, _, agent = build_agent(script)
     set_constant_outputs(agent.actor, [0, log_std])
     before = copy.deepcopy(agent)
-    script.update_actor(agent, torch.optim.Adam(agent.parameters()), torch.ones(256, 3), args)
+    script.update_actor(agent, torch.optim.Adam(agent.parameters()), torch.ones(256, 3), -0.5)
     assert (agent.log_alpha - before.log_alpha).sign() == sign
     assert have_equal_tensors(before.critics.state_dict(), agent.critics.state_dict())
 
 
 def test_actor_loss_uses_the_lower_critic():
-    args, _, agent = build_agent(script, "--no-distributional --alpha 0.5")
+    _, _, agent = build_agent(script, "--no-distributional --alpha 0.5")
     for critic, value in zip(agent.critics, (7, 2), strict=True):
         set_constant_outputs(critic, [value])
     losses = script.update_actor(
-        agent, torch.optim.Adam(agent.parameters()), torch.ones(8, 3), args
+        agent, torch.optim.Adam(agent.parameters()), torch.ones(8, 3), -0.5
     )
     assert losses["actor_loss"] == pytest.approx(-2 - 0.5 * losses["entropy"])
 

@@ -13,6 +13,7 @@ import ppo_atari
 import ppo_control
 import ppo_multimodal
 import ppo_retro
+import sac_continuous
 from common.run import Run
 
 TOTAL_STEPS = 512
@@ -135,3 +136,27 @@ def test_noise_of_every_layer_decays_quadratically(flag, exponent, train, record
     train(dqn_rainbow, f"{RAINBOW_FLAGS} {flag}")
     expected = (1 - RAINBOW_UPDATE_STEPS / TOTAL_STEPS) ** exponent
     assert np.transpose(scales) == pytest.approx(np.tile(expected, (4, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "expected_rates", "expected_entropies"),
+    [
+        ("", [7.5e-4, 5e-4, 2.5e-4, 0], [-0.25, -0.5, -0.75, -1]),
+        ("--no-anneal-lr --no-anneal-entropy", [1e-3] * 4, [-1] * 4),
+        ("--no-anneal-lr --target-entropy -2", [1e-3] * 4, [-2] * 4),
+        ("--no-anneal-lr --target-entropy -2 --anneal-entropy", [1e-3] * 4, [-0.5, -1, -1.5, -2]),
+    ],
+)
+def test_sac_anneals_both_learning_rates_and_the_target_entropy(
+    flags, expected_rates, expected_entropies, train, record_calls
+):
+    def read_actor_settings(agent, optimizer, obs, target_entropy):
+        return optimizer.param_groups[0]["lr"], target_entropy
+
+    actor_settings = record_calls(sac_continuous, "update_actor", read_actor_settings)
+    critic_rates = record_calls(Run, "log_losses", lambda run, losses, rate: rate)
+    train(sac_continuous, f"--train-frequency 128 --policy-frequency 1 {flags}")
+    actor_rates, entropies = zip(*actor_settings, strict=True)
+    assert list(actor_rates) == critic_rates == pytest.approx(expected_rates)
+    assert entropies == pytest.approx(expected_entropies)

@@ -21,6 +21,7 @@ from support.toy_settings import ALL_SCRIPTS
 from common.checkpoint import FORMAT
 from common.errors import UsageError
 from common.evaluation import load_agent
+from common.flags import Scope, get_flag_names
 from common.rewards import RewardScaler
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -146,6 +147,48 @@ def test_resume_restores_the_optimizer_state(script, run_directory):
     restored_parts = reload_checkpoint(script, run_directory)["parts"]
     actual = {name: restored_parts[name]["state"] for name in expected}
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@parametrize_runs()
+def test_resume_keeps_every_saved_setting(script, run_directory):
+    args = parse_flags(script, get_flags(script, f"--resume {run_directory}"))
+    saved = read_checkpoint(run_directory)["args"]
+    names = set(get_flag_names(script.Args)) - set(get_flag_names(script.Args, Scope.LOCAL))
+    names = names & saved.keys() - {"env_kwargs"}  # a migration may rewrite it
+    assert {name: getattr(args, name) for name in names} == {name: saved[name] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("run_name", "expected"),
+    [
+        ("format1/ppo_atari", dict(distributional=False, weight_decay=0)),
+        ("format1/dqn_rainbow", dict(weight_decay=0)),
+        ("format1/ppo_control", dict(optimizer="adam", target_kl=None)),
+        ("format3/ppo_control", dict(optimizer="adam", target_kl=None)),
+        ("format3/sac_continuous", dict(n_atoms=51, anneal_lr=False, anneal_entropy=False)),
+    ],
+)
+def test_resume_keeps_the_recipe_of_flags_that_the_run_lacks(script, run_directory, expected):
+    args = parse_flags(script, get_flags(script, f"--resume {run_directory}"))
+    assert {name: getattr(args, name) for name in expected} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run_name", "added_flags"),
+    [
+        ("format3/ppo_control", ["optimizer"]),
+        ("format3/sac_continuous", ["n_atoms", "anneal_lr", "anneal_entropy"]),
+    ],
+)
+def test_format_4_lacks_only_the_added_flags(script, run_directory, added_flags):
+    expected = reload_checkpoint(script, run_directory)
+    settings = {name: x for name, x in expected["args"].items() if name not in added_flags}
+    torch.save(expected | {"format": 4, "args": settings}, run_directory / "checkpoint.pt")
+    restored = reload_checkpoint(script, run_directory)
+    assert all(restored["args"][name] == expected["args"][name] for name in added_flags)
+    assert restored["parts"]["reward_scaler"] == expected["parts"]["reward_scaler"]
+    torch.testing.assert_close(restored["agent"], expected["agent"], rtol=0, atol=0)
 
 
 def load_reward_scaler(checkpoint):

@@ -26,7 +26,7 @@ class ToySettings(NamedTuple):
 
 PIXEL_PPO_FLAGS = "--num-envs 8 --num-steps 16 --frame-stack 1"
 TOY_SETTINGS = {
-    ppo_atari: ToySettings({"pixels": True}, PIXEL_PPO_FLAGS, 2048),
+    ppo_atari: ToySettings({"pixels": True}, f"--preset fast {PIXEL_PPO_FLAGS}", 2048),
     actor_critic_cartpole: ToySettings({}, "--num-steps 4 --gamma 0.9", 6144),
     ppo_control: ToySettings({}, "--num-steps 8 --num-minibatches 2 --learning-rate 3e-3", 2048),
     ddpg_continuous: ToySettings(

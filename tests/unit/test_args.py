@@ -10,7 +10,9 @@ from support.helpers import get_toy_flags, parse_flags, run_script
 
 import actor_critic_cartpole
 import ddpg_continuous
+import dqn_rainbow
 import ppo_atari
+import sac_continuous
 from common.args import parse_args, resolve_args
 from common.errors import UsageError
 from common.flags import Scope, get_flag_names
@@ -155,3 +157,29 @@ def test_scope_in_a_string_annotation_is_found():
 def test_fields_with_names_that_common_reads_do_not_prevent_training(tmp_path):
     args = ExtendedArgs(total_timesteps=8, eval_episodes=1, run_dir=tmp_path)
     assert actor_critic_cartpole.train(args).evaluation["step"] >= 8
+
+
+@pytest.mark.parametrize("script", [ddpg_continuous, dqn_rainbow, sac_continuous])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--total-timesteps 900", 90),
+        ("--buffer-size 700", 70),
+        ("--total-timesteps 900 --learning-starts 500", 500),
+    ],
+)
+def test_default_warmup_is_at_most_a_tenth_of_the_budget(script, flags, expected):
+    assert parse_flags(script, flags).learning_starts == expected
+
+
+def test_long_budget_keeps_the_whole_warmup():
+    assert parse_flags(sac_continuous, "--total-timesteps 500000").learning_starts == 10_000
+
+
+@pytest.mark.slow
+def test_saved_warmup_is_bounded_by_init_from_and_kept_by_resume(tmp_path):
+    flags = "--total-timesteps 208 --learning-starts 200 --hidden-sizes 8 8 --eval-episodes 0"
+    run_script(sac_continuous, f"{flags} --run-dir {tmp_path}")
+    new_args = parse_flags(sac_continuous, f"--init-from {tmp_path} --total-timesteps 150")
+    resumed_args = parse_flags(sac_continuous, f"--resume {tmp_path} --total-timesteps 300")
+    assert (new_args.learning_starts, resumed_args.learning_starts) == (15, 200)
