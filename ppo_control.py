@@ -14,7 +14,7 @@ normalisation, gradient clipping, learning rate annealing and Adam epsilon 1e-5.
 Stable-Baselines3, the value loss is unclipped with weight 0.5 (ppo2: clipped, 0.25) and values are
 bootstrapped at truncation. Unlike ppo2, normalisation statistics are updated once per rollout, and
 rewards are divided by sqrt(variance + (mean / 10) ** 2) of the returns. `fast` has shorter
-rollouts, and takes fewer, larger steps with ppo_atari.py's Muon optimiser, up to --target-kl.
+rollouts and less initial noise, and takes fewer, larger steps with ppo_atari.py's Muon optimiser.
 
     python ppo_control.py --env-id LunarLander-v3 --total-timesteps 1000000
 """
@@ -63,7 +63,7 @@ from common import (
 class Args(RunArgs):
     algorithm = "ppo_control"
     supports_action_masks = True
-    network_flags = ("hidden_size", "distribution", "memory", "normalize_obs")
+    network_flags = ("hidden_size", "distribution", "memory", "normalize_obs", "initial_std")
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's
@@ -72,6 +72,7 @@ class Args(RunArgs):
     greedy: bool = False  # evaluate with the most probable action instead of sampling
     hidden_size: Size = 64  # units in each hidden layer, and in the memory
     distribution: Literal["gaussian", "beta"] = "gaussian"  # for Box actions; beta needs bounds
+    initial_std: Positive | None = None  # of the Gaussian; None: 1 / sqrt(the number of controls)
     memory: bool = False  # add a GRU, for partially observed states
     bptt_steps: Count = 16  # with --memory, the sequence length for backpropagation
     normalize_obs: bool = True  # rescale observations to mean 0 and variance 1
@@ -79,13 +80,13 @@ class Args(RunArgs):
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
     num_envs: Size = 16  # parallel environments
     num_steps: Count = 64  # steps per environment between updates
-    num_minibatches: Count = 4  # gradient steps per epoch
-    update_epochs: Count = 4  # epochs over each rollout
-    learning_rate: Positive = 2e-3  # the initial learning rate
+    num_minibatches: Count = 2  # gradient steps per epoch
+    update_epochs: Count = 6  # epochs over each rollout
+    learning_rate: Positive = 1.5e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
     gamma: Fraction = 0.99  # the discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 Monte Carlo ones
-    clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
+    clip_coef: Positive = 0.3  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # also clip the change in the values
     ent_coef: NonNegative | None = None  # the entropy bonus's weight; None: 0 for a Box, else 0.01
     vf_coef: NonNegative = 0.5  # the weight of the squared value error; CleanRL's is halved
@@ -106,7 +107,8 @@ class Args(RunArgs):
 
 PAPER_DEFAULTS = dict(total_timesteps=1_000_000, optimizer="adam", target_kl=None, num_envs=1)
 PAPER_DEFAULTS |= dict(num_steps=2048, num_minibatches=32, update_epochs=10, learning_rate=3e-4)
-PRESETS: dict[str, dict[str, Any]] = {"paper": dict(PAPER_DEFAULTS, ent_coef=0.0)}
+PAPER_DEFAULTS |= dict(initial_std=1.0, clip_coef=0.2, ent_coef=0.0)
+PRESETS: dict[str, dict[str, Any]] = {"paper": PAPER_DEFAULTS}
 Args.presets = PRESETS
 
 
@@ -160,10 +162,10 @@ class CategoricalHead(nn.Module):
 class GaussianHead(nn.Module):
     """The network outputs the means. The standard deviations are state-independent parameters."""
 
-    def __init__(self, actions: int) -> None:
+    def __init__(self, actions: int, std: float | None = None) -> None:
         super().__init__()
         self.size = actions
-        self.log_std = nn.Parameter(torch.zeros(actions))
+        self.log_std = nn.Parameter(torch.full((actions,), std or actions**-0.5).float().log())
 
     def forward(self, outputs: Tensor, action_mask: Tensor | None = None) -> Distribution:
         return Normal(outputs, self.log_std.exp())
@@ -187,7 +189,7 @@ def make_head(actions: Space, args: Args) -> CategoricalHead | GaussianHead | Be
         require(bounded, "--distribution beta needs Box actions with finite bounds; drop that flag")
         return BetaHead(flatdim(actions))
     if isinstance(actions, Box):
-        return GaussianHead(flatdim(actions))
+        return GaussianHead(flatdim(actions), args.initial_std)
     return CategoricalHead(np.array(get_choice_sizes(actions)))
 
 

@@ -18,7 +18,7 @@ FORMAT_1_NAMES = {
 }
 # The values with which a run was trained if it was saved before these flags existed.
 IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
-    "ppo_control": dict(optimizer="adam", target_kl=None),
+    "ppo_control": dict(optimizer="adam", target_kl=None, initial_std=1.0),
     "sac_continuous": dict(n_atoms=51, anneal_lr=False, anneal_entropy=False),
 }
 

@@ -155,3 +155,12 @@ def test_default_entropy_bonus_applies_to_discrete_actions(flags, expected, tmp_
     flags += " --num-steps 64 --update-epochs 1 --total-timesteps 1 --eval-episodes 0"
     run_script(script, f"{flags} --run-dir {tmp_path}")
     assert read_checkpoint(tmp_path)["args"]["ent_coef"] == expected
+
+
+@pytest.mark.parametrize(
+    ("control_count", "settings", "expected"),
+    [(1, {}, 1), (4, {}, 0.5), (4, {"initial_std": 2}, 2), (4, {"preset": "paper"}, 1)],
+)
+def test_initial_std_shrinks_with_the_control_count(control_count, settings, expected):
+    head = script.make_head(gym.spaces.Box(-1, 1, (control_count,)), script.Args(**settings))
+    assert head.log_std.exp().tolist() == pytest.approx([expected] * control_count)

@@ -163,8 +163,8 @@ def test_resume_keeps_every_saved_setting(script, run_directory):
     [
         ("format1/ppo_atari", dict(distributional=False, weight_decay=0)),
         ("format1/dqn_rainbow", dict(weight_decay=0)),
-        ("format1/ppo_control", dict(optimizer="adam", target_kl=None)),
-        ("format3/ppo_control", dict(optimizer="adam", target_kl=None)),
+        ("format1/ppo_control", dict(optimizer="adam", target_kl=None, initial_std=1)),
+        ("format3/ppo_control", dict(optimizer="adam", target_kl=None, initial_std=1)),
         ("format3/sac_continuous", dict(n_atoms=51, anneal_lr=False, anneal_entropy=False)),
     ],
 )
@@ -177,7 +177,7 @@ def test_resume_keeps_the_recipe_of_flags_that_the_run_lacks(script, run_directo
 @pytest.mark.parametrize(
     ("run_name", "added_flags"),
     [
-        ("format3/ppo_control", ["optimizer"]),
+        ("format3/ppo_control", ["optimizer", "initial_std"]),
         ("format3/sac_continuous", ["n_atoms", "anneal_lr", "anneal_entropy"]),
     ],
 )
