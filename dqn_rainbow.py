@@ -146,7 +146,8 @@ class Args(PixelArgs):
         self.reject_inactive_flags(
             self.prioritized, "--prioritized", "priority_alpha", "priority_beta"
         )
-        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        if self.weight_decay:
+            self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         self.reject_inactive_flags(self.noisy, "--noisy", "noise_std", "anneal_noise")
         self.reject_inactive_flags(not self.noisy, "--no-noisy", "end_e", "exploration_fraction")
         first_update = max(self.learning_starts, self.n_step * self.num_envs) + self.train_frequency

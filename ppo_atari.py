@@ -107,7 +107,8 @@ class Args(PixelArgs):
     def validate_args(self) -> None:
         # A flag that would do nothing is refused: (is it active, what would activate it, its name).
         self.reject_inactive_flags(not self.distributional, "--no-distributional", "clip_vloss")
-        self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
+        if self.weight_decay:
+            self.reject_inactive_flags(self.optimizer == "muon", "--optimizer muon", "weight_decay")
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches)
 
 

@@ -184,11 +184,13 @@ class BetaHead(nn.Module):
 
 
 def make_head(actions: Space, args: Args) -> CategoricalHead | GaussianHead | BetaHead:
+    is_gaussian = isinstance(actions, Box) and args.distribution == "gaussian"
+    args.reject_inactive_flags(is_gaussian, "Box actions and a Gaussian", "initial_std")
     if args.distribution == "beta":
         bounded = isinstance(actions, Box) and actions.is_bounded()
         require(bounded, "--distribution beta needs Box actions with finite bounds; drop that flag")
         return BetaHead(flatdim(actions))
-    if isinstance(actions, Box):
+    if is_gaussian:
         return GaussianHead(flatdim(actions), args.initial_std)
     return CategoricalHead(np.array(get_choice_sizes(actions)))
 

@@ -25,6 +25,7 @@ from .runtime import require_compiler, select_device, select_precision, select_t
 from .trust import require_trusted_settings
 
 TRACKING_FLAGS = ("track", "wandb_project_name", "wandb_entity")
+BUDGET_FLAGS = ("total_timesteps", "buffer_size")
 RESERVED_INFO_KEYS = {"step", "seconds", "return", "length", "returns", "lengths", "mean", "std"}
 RESERVED_INFO_KEYS |= {"clipped_returns", "checkpoint", "env_id", "greedy"}
 RESERVED_INFO_KEYS |= {"levels", "success_rate"}
@@ -74,8 +75,8 @@ def resolve_args[Args: RunArgs](given: Args, env_factory: Any = None) -> Args:
     args = create_args(cls, settings, env_factory)
     state = vars(args)
     step_limit = min(args.total_timesteps, state.get("buffer_size", math.inf))
-    is_new_run = not (args.resume or args.evaluate)
-    if is_new_run and "learning_starts" in state.keys() - explicit.keys():
+    has_new_budget = not sources or (args.init_from and explicit.keys() & BUDGET_FLAGS)
+    if has_new_budget and "learning_starts" in state.keys() - explicit.keys():
         state["learning_starts"] = min(state["learning_starts"], step_limit // 10)
     state["implicit"] = {name: None for name in get_flag_names(cls) if name not in explicit}
     state.update({name: value for name, value in vars(given).items() if name not in state})

@@ -144,8 +144,10 @@ class RunArgs:
 
     def reject_inactive_flags(self, is_enabled: object, switch: str, *names: str) -> None:
         """Refuses the flags in `names` if they were set although `switch` is off."""
+        preset = self.presets.get(getattr(self, "preset", ""), {})
         for name in names:
-            is_set = self.is_explicit(name) and getattr(self, name) != getattr(type(self), name)
+            default = preset.get(name, getattr(type(self), name))
+            is_set = self.is_explicit(name) and getattr(self, name) != default
             require(is_enabled or not is_set, f"{format_flag(name)} does nothing without {switch}")
 
     def validate_args(self) -> None:

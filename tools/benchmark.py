@@ -57,6 +57,8 @@ RAINBOW = f"--preset paper {REPLAY}"
 DQN = f"{RAINBOW} --no-double --no-dueling --no-prioritized --n-step 1 --no-distributional"
 DQN += " --no-noisy"
 CARTPOLE, FLOAT32 = "--env-id CartPole-v1", "--precision float32"
+CONTROL = f"{CARTPOLE} --optimizer adam --target-kl None"  # as the peers have
+MEMORY = f"{CONTROL} --memory --num-steps 128 --bptt-steps 128"
 ROWS = {
     "ppo-paper": Row("ppo_atari", "--preset paper", 1024, 2048),
     "ppo-paper-float32": Row("ppo_atari", f"--preset paper {FLOAT32}", 1024, 2048),
@@ -82,10 +84,10 @@ ROWS = {
     "sac-humanoid-sbx": Row("sac_continuous", f"{SAC} --env-id Humanoid-v5", 200, 500, peer="sbx"),
     "control-paper": Row("ppo_control", f"{CARTPOLE} --preset paper", 2048, 4096),
     "control-paper-sbx": Row("ppo_control", f"{CARTPOLE} --preset paper", 2048, 4096, peer="sbx"),
-    "control-fast": Row("ppo_control", CARTPOLE, 2048, 20_480),
-    "control-fast-sbx": Row("ppo_control", CARTPOLE, 2048, 20_480, peer="sbx"),
+    "control-fast": Row("ppo_control", CONTROL, 2048, 20_480),
+    "control-fast-sbx": Row("ppo_control", CONTROL, 2048, 20_480, peer="sbx"),
     # RecurrentPPO backpropagates through its whole rollout of 128 steps.
-    "control-memory": Row("ppo_control", f"{CARTPOLE} --memory --bptt-steps 128", 2048, 4096),
+    "control-memory": Row("ppo_control", MEMORY, 2048, 4096),
     "dqn": Row("dqn_rainbow", DQN, 500, 600),
     "dqn-float32": Row("dqn_rainbow", f"{DQN} {FLOAT32}", 500, 600),
     "rainbow-paper": Row("dqn_rainbow", RAINBOW, 500, 600),

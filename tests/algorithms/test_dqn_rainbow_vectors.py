@@ -93,7 +93,7 @@ def make_agent(**settings):
 
 
 def test_vector_preset_is_selected_before_validation_and_typed_flags_win():
-    flags = "--env-id CartPole-v1 --total-timesteps 3000 --gamma 0.97"  # below fast's warm-up
+    flags = "--env-id CartPole-v1 --gamma 0.97 --hidden-size 8"  # `strong` refuses the last flag
     args = parse_args(Args, argv=flags.split())
     assert (args.preset, args.num_threads, args.gamma) == ("vector", 1, 0.97)
     assert args.learning_starts == dqn_rainbow.PRESETS["vector"]["learning_starts"]
@@ -109,11 +109,13 @@ def test_vector_preset_is_selected_for_envpool():
 )
 def test_preset_selection_opens_no_emulator(env_id, monkeypatch):
     monkeypatch.delattr(AgentVectorEnv, "__init__")
-    assert resolve_args(Args(env_id=env_id)).preset == "fast"
+    assert resolve_args(Args(env_id=env_id)).preset == "strong"
 
 
-def test_images_keep_the_fast_preset():
-    assert resolve_args(Args(), lambda: SpaceEnv(Box(0, 255, (24, 24), np.uint8))).preset == "fast"
+def test_images_keep_the_strong_preset():
+    assert (
+        resolve_args(Args(), lambda: SpaceEnv(Box(0, 255, (24, 24), np.uint8))).preset == "strong"
+    )
 
 
 def test_env_factory_selects_the_preset_of_parsed_args():

@@ -165,3 +165,9 @@ def test_default_entropy_bonus_applies_to_discrete_actions(flags, expected, tmp_
 def test_initial_std_shrinks_with_the_control_count(control_count, settings, expected):
     head = script.make_head(gym.spaces.Box(-1, 1, (control_count,)), script.Args(**settings))
     assert head.log_std.exp().tolist() == pytest.approx([expected] * control_count)
+
+
+@pytest.mark.parametrize("flags", ["", "--env-id Pendulum-v1 --distribution beta"])
+def test_initial_std_is_refused_without_a_gaussian(flags):
+    with pytest.raises(UsageError, match="--initial-std does nothing"):
+        build_agent(script, f"--initial-std 0.1 {flags}")

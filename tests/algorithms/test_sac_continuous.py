@@ -157,7 +157,7 @@ def test_actor_loss_uses_the_lower_critic():
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_finds_the_best_action_within_asymmetric_bounds_at_any_reward_scale(scale, tmp_path):
-    train_bandit(tmp_path, scale=scale)
+    train_bandit(tmp_path, "--total-timesteps 4000", scale=scale)
     policy, obs = load_policy(tmp_path, script.Agent), np.zeros(1, np.float32)
     assert (abs(policy.predict(obs)[0] - [8, 0]) < [1, 0.4]).all()
     samples, _ = policy.predict_batch([obs] * 200, deterministic=False)

@@ -10,7 +10,7 @@ from common.envs import make_envs
 
 pytestmark = pytest.mark.slow
 
-LEARNING_SETTINGS = dict(num_envs=8, frame_stack=1, total_timesteps=2400, buffer_size=4096)
+LEARNING_SETTINGS = dict(num_envs=8, frame_stack=1, total_timesteps=4000, buffer_size=4096)
 LEARNING_SETTINGS |= dict(learning_starts=128, batch_size=32, train_frequency=16, n_step=1)
 LEARNING_SETTINGS |= dict(target_network_frequency=128, learning_rate=2e-3, greedy=True)
 
@@ -43,7 +43,7 @@ def measure_accuracy(agent):
 def test_rainbow_learns_at_any_reward_scale(name, env_kwargs, distributional, tmp_path):
     settings = LEARNING_SETTINGS | dict(distributional=distributional)
     if name == "Survival":  # the actions differ only in the bootstrapped value
-        settings |= dict(total_timesteps=4000, target_network_frequency=64)
+        settings |= dict(target_network_frequency=64)
     result = train_tiny(dqn_rainbow, tmp_path, name, env_kwargs, **settings)
     assert measure_accuracy(result.agent) == 1
 

@@ -80,7 +80,7 @@ def test_resuming_refuses_another_network_or_environment(saved_run, flag):
         ("--run-dir a --exp-name b", "not both"),
         ("--device cuda:99", "no device"),
         ("--device abacus", "no device"),
-        ("--screen-size 8", "--screen-size"),
+        ("--preset fast --screen-size 8", "--screen-size"),
         ("--num-envs 1 --num-steps 129 --num-minibatches 4", "--num-minibatches"),
         ("--num-envs 1 --num-steps 4 --num-minibatches 4", "--num-minibatches"),
     ],
@@ -116,7 +116,7 @@ def test_another_environment_does_not_inherit_env_kwargs(saved_run):
         (dict(eval_episodes=2.5), "--eval-episodes must be int, not 2.5"),
         (dict(seed=None), "--seed must be int, not None"),
         (dict(eval_every="never"), "--eval-every must be "),
-        (dict(preset="slow"), "--preset must be Literal['fast', 'strong', 'paper'], not 'slow'"),
+        (dict(preset="slow"), "--preset must be Literal['strong', 'fast', 'paper'], not 'slow'"),
     ],
 )
 def test_value_of_a_wrong_type_is_refused(settings, message):
@@ -183,3 +183,11 @@ def test_saved_warmup_is_bounded_by_init_from_and_kept_by_resume(tmp_path):
     new_args = parse_flags(sac_continuous, f"--init-from {tmp_path} --total-timesteps 150")
     resumed_args = parse_flags(sac_continuous, f"--resume {tmp_path} --total-timesteps 300")
     assert (new_args.learning_starts, resumed_args.learning_starts) == (15, 200)
+    assert parse_flags(sac_continuous, f"--init-from {tmp_path}").learning_starts == 200
+
+
+@pytest.mark.parametrize("script", [ppo_atari, dqn_rainbow])
+def test_weight_decay_without_muon_is_refused_unless_it_is_zero(script):
+    with pytest.raises(UsageError, match="--weight-decay does nothing"):
+        parse_flags(script, "--preset paper --weight-decay 0.1")
+    assert parse_flags(script, "--optimizer adam --weight-decay 0").weight_decay == 0
