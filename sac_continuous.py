@@ -68,8 +68,8 @@ Losses = dict[str, Tensor]
 @dataclass
 class Args(RunArgs):
     algorithm = "sac_continuous"
-    network_flags = ("hidden_sizes", "layer_norm", "normalize_obs", "distributional", "alpha")
-    network_flags += ("n_atoms",)
+    network_flags = (*RunArgs.network_flags, "hidden_sizes", "layer_norm", "normalize_obs")
+    network_flags += ("distributional", "n_atoms", "alpha")
     resume_flags = (*RunArgs.resume_flags, "optimizer")
 
     preset: Literal["fast", "paper"] = "fast"  # a set of defaults; those shown here are fast's
