@@ -159,7 +159,8 @@ class Args(PixelArgs):
 
 
 PAPER_DEFAULTS = dict(screen_size=84, optimizer="adam", anneal_lr=False, batch_size=32, num_envs=4)
-PAPER_DEFAULTS |= dict(adam_eps=1.5e-4, weight_decay=0.0, priority_beta=0.4, anneal_noise=False)
+PAPER_DEFAULTS |= dict(adam_eps=1.5e-4, gamma=0.99, priority_beta=0.4, anneal_noise=False)
+PAPER_DEFAULTS |= dict(weight_decay=0.0)
 SHORT_RUN_DEFAULTS = dict(network="small", buffer_size=200_000, weight_decay=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": dict(SHORT_RUN_DEFAULTS, total_timesteps=400_000, n_step=5, gamma=0.97),
@@ -167,6 +168,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         PAPER_DEFAULTS,
         total_timesteps=50_000_000,
         network="nature",
+        n_step=3,
         buffer_size=1_000_000,
         learning_starts=20_000,
         train_frequency=4,

@@ -105,10 +105,24 @@ class Args(RunArgs):
         require_even_minibatches(self.num_envs * self.num_steps, self.num_minibatches, length)
 
 
-PAPER_DEFAULTS = dict(total_timesteps=1_000_000, optimizer="adam", target_kl=None, num_envs=1)
-PAPER_DEFAULTS |= dict(num_steps=2048, num_minibatches=32, update_epochs=10, learning_rate=3e-4)
-PAPER_DEFAULTS |= dict(initial_std=1.0, clip_coef=0.2, ent_coef=0.0)
-PRESETS: dict[str, dict[str, Any]] = {"paper": PAPER_DEFAULTS}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": dict(
+        total_timesteps=1_000_000,
+        hidden_size=64,
+        initial_std=1.0,
+        optimizer="adam",
+        num_envs=1,
+        num_steps=2048,
+        num_minibatches=32,
+        update_epochs=10,
+        learning_rate=3e-4,
+        gamma=0.99,
+        gae_lambda=0.95,
+        clip_coef=0.2,
+        ent_coef=0.0,
+        target_kl=None,
+    )
+}
 Args.presets = PRESETS
 
 

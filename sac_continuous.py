@@ -110,12 +110,26 @@ class Args(RunArgs):
         require(self.target_entropy < math.log(2), message)
 
 
-PAPER_DEFAULTS = dict(total_timesteps=1_000_000, hidden_sizes=(256, 256), optimizer="adam")
-PAPER_DEFAULTS |= dict(normalize_obs=False, layer_norm=False, distributional=False)
-PAPER_DEFAULTS |= dict(num_envs=1, learning_starts=1_000, train_frequency=1, policy_frequency=1)
-PAPER_DEFAULTS |= dict(learning_rate=3e-4, anneal_lr=False, weight_decay=0.0, tau=0.005)
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper": dict(PAPER_DEFAULTS, alpha=1.0, anneal_entropy=False)
+    "paper": dict(
+        total_timesteps=1_000_000,
+        hidden_sizes=(256, 256),
+        normalize_obs=False,
+        layer_norm=False,
+        distributional=False,
+        num_envs=1,
+        learning_starts=1_000,
+        train_frequency=1,
+        policy_frequency=1,
+        optimizer="adam",
+        learning_rate=3e-4,
+        anneal_lr=False,
+        weight_decay=0.0,
+        tau=0.005,
+        alpha=1.0,
+        target_entropy=-1.0,
+        anneal_entropy=False,
+    )
 }
 Args.presets = PRESETS
 
