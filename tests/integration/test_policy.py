@@ -57,7 +57,8 @@ def compiled_graphs(monkeypatch):
         return torch.compile(function, backend=record_graph)
 
     monkeypatch.setattr("common.policy.compile_function", compile_function)
-    monkeypatch.setenv("CXX", sys.executable)
+    # Not through CXX, which torch reads once at import and keeps for later tests.
+    monkeypatch.setattr("common.policy.require_compiler", lambda _: None)
     yield graphs
     torch.compiler.reset()
 
