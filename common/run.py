@@ -288,8 +288,7 @@ class Run:
         seconds = time.perf_counter() - self.start_time
         if episodes:
             self.logger.log_episodes(episodes, self.step, seconds)
-        for episode in episodes:
-            self.recent_returns.append(episode.score)
+            self.recent_returns.extend(episode.score for episode in episodes)
             self.is_stop_requested |= self.has_reached_target(self.recent_returns)
         start = self.initial_progress
         self.speed = (self.step - start.step) / max(seconds - start.seconds, 1e-9)

@@ -85,6 +85,15 @@ def test_target_return_needs_twenty_episodes(tmp_path):
         run_script(ppo_control, f"--resume {tmp_path}")
 
 
+def test_target_return_is_tested_after_all_episodes_of_a_step(tmp_path):
+    args, envs, agent = build_agent(ppo_control, f"--target-return 1 --run-dir {tmp_path}")
+    with Run(args, envs, agent) as run:
+        run.record_steps(21, [Episode(score, score, 1) for score in [1] * 20 + [0]])
+        assert run.should_continue()
+        run.record_steps(1, [Episode(2, 2, 1)])
+        assert not run.should_continue()
+
+
 def test_best_checkpoint_has_the_highest_mean_of_twenty_episodes(tmp_path):
     args, envs, agent = build_agent(ppo_control, f"--eval-episodes 0 --run-dir {tmp_path}")
     with Run(args, envs, agent) as run:
