@@ -19,8 +19,8 @@ none of these. FIRE replaces the first action of each life, and --precision auto
 `fast` departs further, to win at Pong in minutes: 42x42 frames with the mean frame subtracted, a
 network a twentieth the size with LayerNorm, larger steps, and the Muon optimiser, which
 orthogonalises each matrix's update (kellerjordan.github.io/posts/muon). `strong`, the default, adds
-larger frames, max-pooling, weight decay, a lower gamma and lambda, and a critic that classifies the
-return (Farebrother et al. 2024, "Stop Regressing", arxiv.org/abs/2403.03950).
+larger frames, max-pooling, weight decay and a critic that classifies the return (Farebrother et al.
+2024, "Stop Regressing", arxiv.org/abs/2403.03950). Its learning rate and lambda are below `fast`'s.
 
     python ppo_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -90,11 +90,11 @@ class Args(PixelArgs):
     num_steps: Count = 64  # steps per environment between updates
     num_minibatches: Count = 4  # gradient steps per epoch
     update_epochs: Count = 3  # epochs over each rollout
-    learning_rate: Positive = 3e-3  # the initial learning rate
+    learning_rate: Positive = 1e-3  # the initial learning rate
     anneal_lr: bool = True  # decay the learning rate linearly to 0
     weight_decay: NonNegative = 0.1  # with muon, of the encoder's matrices
-    gamma: Fraction = 0.98  # the discount factor
-    gae_lambda: Fraction = 0.8  # 0 gives one-step TD advantages, 1 Monte Carlo ones
+    gamma: Fraction = 0.99  # the discount factor
+    gae_lambda: Fraction = 0.9  # 0 gives one-step TD advantages, 1 Monte Carlo ones
     clip_coef: Positive = 0.3  # how far the probability ratio may move from 1
     anneal_clip: bool = False  # decay --clip-coef linearly to 0
     clip_vloss: bool = False  # also clip the change in the values
@@ -114,7 +114,13 @@ class Args(PixelArgs):
 
 SHARED_DEFAULTS = dict(distributional=False, weight_decay=0.0, gamma=0.99, gae_lambda=0.95)
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": dict(SHARED_DEFAULTS, total_timesteps=500_000, screen_size=42, network="small"),
+    "fast": dict(
+        SHARED_DEFAULTS,
+        total_timesteps=500_000,
+        screen_size=42,
+        network="small",
+        learning_rate=3e-3,
+    ),
     "paper": dict(
         SHARED_DEFAULTS,
         total_timesteps=10_000_000,
