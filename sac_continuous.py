@@ -88,15 +88,15 @@ class Args(RunArgs):
     train_frequency: Count = 4  # steps per update of the critics, whatever --num-envs is
     batch_size: Count = 256  # transitions per update
     optimizer: Literal["muon", "adam"] = "muon"  # muon is for the hidden layers; the rest get Adam
-    learning_rate: Positive = 2e-3  # of the critics, the actor and the temperature
+    learning_rate: Positive = 1e-3  # of the critics, the actor and the temperature
     anneal_lr: bool = True  # decay the learning rate linearly to 0
-    weight_decay: NonNegative = 0.2  # with muon, of the hidden layers' matrices
+    weight_decay: NonNegative = 0.05  # with muon, of the hidden layers' matrices
     gamma: Fraction = 0.99  # the discount factor
     tau: Fraction = 0.1  # how far the target critics move after each update
     alpha: Positive = 0.01  # the initial temperature: the weight of the entropy
     target_entropy: float = -1.0  # per action dimension; the temperature is tuned to keep it
     anneal_entropy: bool = True  # move the target from 0 to -1; off if --target-entropy is given
-    policy_frequency: Count = 6  # updates of the critics per update of the actor
+    policy_frequency: Count = 2  # updates of the critics per update of the actor
     graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
     def get_defaults(self) -> dict[str, Any]:

@@ -31,7 +31,6 @@ from common import (
     Count,
     Fraction,
     Natural,
-    NonNegative,
     Normalizer,
     Positive,
     Result,
@@ -60,13 +59,10 @@ class Args(sac.Args):
     num_envs: Size = 8  # parallel environments
     learning_starts: Natural = 2_000  # random steps; by default at most 10% of the budget
     train_frequency: Count = 16  # steps per update of the critics, whatever --num-envs is
-    learning_rate: Positive = 1e-3  # of the critics, the actor and the temperature
     anneal_lr: bool = False  # decay the learning rate linearly to 0
-    weight_decay: NonNegative = 0.05  # with muon, of the hidden layers' matrices
     gamma: Fraction = 0.9  # the discount factor; raise it if a goal is over 10 steps away
     tau: Fraction = 0.05  # how far the target critics move after each update
     alpha: Positive = 0.003  # the initial temperature: the weight of the entropy
-    policy_frequency: Count = 2  # updates of the critics per update of the actor
     anneal_entropy: bool = False  # the target starts at 0, and reaches --target-entropy at the end
 
     def get_env_config(self) -> Any:

@@ -156,9 +156,7 @@ def test_sac_anneals_both_learning_rates_and_the_target_entropy(
 
     actor_settings = record_calls(sac_continuous, "update_actor", read_actor_settings)
     critic_rates = record_calls(Run, "log_losses", lambda run, losses, rate: rate)
-    train(
-        sac_continuous, f"--train-frequency 128 --policy-frequency 1 --learning-rate 1e-3 {flags}"
-    )
+    train(sac_continuous, f"--train-frequency 128 --policy-frequency 1 {flags}")
     actor_rates, entropies = zip(*actor_settings, strict=True)
     assert list(actor_rates) == critic_rates == pytest.approx(expected_rates)
     assert entropies == pytest.approx(expected_entropies)

@@ -45,9 +45,7 @@ LEARNING_SETTINGS = {
     ddpg_continuous: dict(
         num_envs=4, batch_size=32, gamma=0.3, actor_learning_rate=3e-3, total_timesteps=2400
     ),
-    sac_continuous: dict(
-        num_envs=4, batch_size=32, gamma=0.3, policy_frequency=2, total_timesteps=2400
-    ),
+    sac_continuous: dict(num_envs=4, batch_size=32, gamma=0.3, total_timesteps=2400),
 }
 
 
