@@ -325,6 +325,7 @@ def load_policy(
         names -= set(get_flag_names(args_class, Scope.LOCAL))
         saved = {k: v for k, v in checkpoint["args"].items() if k in names}
         args = create_args(args_class, saved | local)
+        args.implicit |= {name: getattr(args, name) for name in saved}  # not given by the caller
         weights, interface = dict(checkpoint["agent"]), checkpoint.get("interface")
         interface = None if interface is None else deserialize_interface(interface)
     except (AttributeError, LookupError, TypeError, ValueError, UsageError) as error:

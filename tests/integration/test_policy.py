@@ -229,6 +229,18 @@ def test_predict_takes_envpools_own_observations(script, task, tmp_path):
     np.testing.assert_array_equal(policy.encode_row(row, None, None)[0], expected[0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--env-id Pendulum-v1 --distribution beta"])
+def test_migrated_run_loads_with_an_implied_flag_that_is_inactive(flags, tmp_path):
+    train_briefly(ppo_control, f"{PPO} {flags}", tmp_path)
+    policy, checkpoint = load_policy(tmp_path, ppo_control.Agent), read_checkpoint(tmp_path)
+    del checkpoint["args"]["initial_std"]
+    torch.save(checkpoint | {"format": 4}, tmp_path / "old.pt")
+    migrated = load_policy(tmp_path / "old.pt", ppo_control.Agent)
+    obs = policy.observation_space.sample()
+    assert migrated.predict(obs)[0] == policy.predict(obs)[0]
+
+
 @pytest.mark.parametrize("path", sorted(FORMAT_1.glob("*.npz")), ids=lambda path: path.stem)
 def test_format_1_runs_load_when_their_environment_can_be_made(path):
     script, run_directory, settings = import_module(path.stem), path.with_suffix(""), {}
