@@ -95,7 +95,7 @@ class Args(RunArgs):
     tau: Fraction = 0.1  # how far the target critics move after each update
     alpha: Positive = 0.01  # the initial temperature: the weight of the entropy
     target_entropy: float = -1.0  # per action dimension; the temperature is tuned to keep it
-    anneal_entropy: bool = True  # move the target from 0 to -1; off if --target-entropy is given
+    anneal_entropy: bool = True  # start the target at 0; --target-entropy makes the default False
     policy_frequency: Count = 2  # updates of the critics per update of the actor
     graphs: bool = False  # torch.compile the acting and loss functions; needs a C++ compiler
 
